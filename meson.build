@@ -1,0 +1,56 @@
+project(
+  'redfs', 'cpp', 'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
+)
+
+add_project_arguments(
+  '-DREDFS_VERSION="@0@"'.format(meson.project_version()),
+  # Designated initialisers leave defaulted members out on purpose.
+  '-Wno-missing-field-initializers',
+  language: 'cpp',
+)
+
+cpp = meson.get_compiler('cpp')
+root_include = include_directories('.')
+
+absl_dep = [
+  dependency('absl_status'),
+  dependency('absl_statusor'),
+  dependency('absl_strings'),
+  dependency('absl_cord'),
+  dependency('absl_flat_hash_map'),
+  dependency('absl_flat_hash_set'),
+  dependency('absl_btree'),
+  dependency('absl_time'),
+]
+fmt_dep = dependency('fmt')
+isal_dep = dependency('libisal')
+openssl_dep = dependency('openssl')
+protobuf_dep = dependency('protobuf-lite')
+spdlog_dep = dependency('spdlog')
+threads_dep = dependency('threads')
+uring_dep = dependency('liburing')
+# RocksDB's pkg-config file would force -std=c++17 on its users.
+rocksdb_dep = dependency('rocksdb').partial_dependency(link_args: true, links: true)
+
+# From the bottom up: a folder may use only the folders above it in this list.
+subdir('base')
+subdir('proto')
+subdir('rpc')
+subdir('server/store')
+subdir('server/meta')
+subdir('store_client')
+subdir('readahead')
+subdir('ec')
+subdir('meta_client')
+subdir('layout')
+subdir('fuse')
+subdir('usrbio')
+subdir('cli')
+
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,40 @@
+// The metadata server: both namespaces, the mounts' leases and the cluster map.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "base/status.h"
+#include "base/task.h"
+#include "proto/group.h"
+#include "proto/ids.h"
+#include "rpc/transport.h"
+
+namespace redfs {
+
+struct MetaOptions {
+  ClusterId cluster{};
+  std::string state_directory;
+  Address listen;
+  TransportOptions transport;
+  Geometry geometry;
+  Duration lease = std::chrono::seconds(10);
+  uint64_t memory_bytes = 512 * kMiB;
+};
+
+class MetaServer {
+ public:
+  // Opens or creates the store, and serves on the current loop. A new root directory belongs to
+  // the user who runs the server. Refuses, untouched, another cluster's state or a newer format.
+  static Task<absl::StatusOr<std::unique_ptr<MetaServer>>> Start(MetaOptions options);
+
+  virtual ~MetaServer() = default;
+
+  virtual const Address& address() const = 0;
+
+  // Must be awaited before destruction.
+  virtual Task<> Stop() = 0;
+};
+
+}  // namespace redfs

@@ -1,0 +1,11 @@
+rapidcheck_dep = cpp.find_library('rapidcheck')
+
+subdir('support')
+subdir('base')
+subdir('proto')
+subdir('rpc')
+subdir('store')
+subdir('meta')
+subdir('client')
+subdir('cli')
+subdir('usrbio')
