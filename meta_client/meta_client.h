@@ -14,6 +14,7 @@
 #include "proto/attributes.h"
 #include "proto/cluster_map.h"
 #include "proto/file.h"
+#include "proto/file_lock.h"
 #include "rpc/transport.h"
 
 namespace redfs {
@@ -152,6 +153,27 @@ class MetaClient {
 
   // Applies `delta` atomically and durably, if `epoch` is still the file's. One at a time per file.
   virtual Task<absl::StatusOr<FileState>> Commit(InodeId inode, Epoch epoch, FileDelta delta) = 0;
+
+  // Advisory locks, which hold across mounts. The caller commits the file before it unlocks.
+
+  // Takes, changes or drops a lock. A conflict is EAGAIN if `wait` is LockWaitId{}. Otherwise the
+  // call waits, with no time limit, and `wait` must be unique on this mount (FUSE's request id will
+  // do). A wait that would deadlock is EDEADLK. An owner whose locks on the file were lost with a
+  // fence gets EIO, until it unlocks the whole file. Unlocking makes no call, and does not suspend,
+  // if the owner has no lock on the file.
+  virtual Task<absl::Status> SetLock(InodeId inode, FileLock lock, LockWaitId wait) = 0;
+
+  // Makes that SetLock() return EINTR, unless it gets the lock first. Ignores an unknown id.
+  virtual void InterruptLockWait(LockWaitId wait) = 0;
+
+  // A lock that stands in the way of `lock`, if there is one. Its pid is 0 on another mount.
+  virtual Task<absl::StatusOr<std::optional<FileLock>>> TestLock(InodeId inode, FileLock lock) = 0;
+
+  // Whether the owner has a lock on the file, or had one that was lost and is not yet unlocked.
+  virtual bool HoldsLock(InodeId inode, LockKind kind, uint64_t owner) const = 0;
+
+  // Whether a lock on the file was lost with a fence, and its owner has not yet unlocked it.
+  virtual bool LostLock(InodeId inode) const = 0;
 
   // The cluster.
 
