@@ -7,5 +7,6 @@ namespace redfs {
 
 }  // namespace redfs
 
-#define REDFS_CHECK(condition) \
-  (__builtin_expect(!!(condition), 1) ? void() : ::redfs::CheckFailed(#condition, __FILE__, __LINE__))
+#define REDFS_CHECK(condition)                 \
+  (__builtin_expect(!!(condition), 1) ? void() \
+                                      : ::redfs::CheckFailed(#condition, __FILE__, __LINE__))

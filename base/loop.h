@@ -79,7 +79,7 @@ class Loop {
   friend class Timer;
   class Wakeup;
 
-  Loop();
+  Loop(std::unique_ptr<io_uring> ring, Fd event);
 
   template <typename T>
   static Task<> StoreResult(Task<T> task, task_internal::Result<T>& result) {

@@ -6,6 +6,7 @@
 
 namespace redfs {
 
+// REQUIRES: at most 256 bytes.
 void FillRandom(std::span<char> bytes);
 
 // Never zero, so that zero can stand for "none".

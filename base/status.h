@@ -41,10 +41,10 @@ struct fmt::formatter<absl::Status> : fmt::formatter<fmt::string_view> {
 #define REDFS_JOIN_TOKENS(a, b) a##b
 #define REDFS_JOIN(a, b) REDFS_JOIN_TOKENS(a, b)
 
-#define REDFS_LEAVE_IF_ERROR(leave, ...)                    \
-  do {                                                      \
-    absl::Status redfs_status = (__VA_ARGS__);              \
-    if (!redfs_status.ok()) leave std::move(redfs_status);  \
+#define REDFS_LEAVE_IF_ERROR(leave, ...)        \
+  do {                                          \
+    absl::Status redfs_status = (__VA_ARGS__);  \
+    if (!redfs_status.ok()) leave redfs_status; \
   } while (false)
 
 #define REDFS_ASSIGN_OR_LEAVE(leave, result, target, ...) \

@@ -3,7 +3,7 @@
 
 #include <coroutine>
 #include <cstddef>
-#include <deque>
+#include <list>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -27,14 +27,26 @@ class Condition {
 
   Awaiter Wait() { return {{}, this}; }
 
-  // Like Wait(), but also ends after `limit`, waking the other waiters with it.
+  // Like Wait(), but also ends after `limit`.
   Task<> WaitFor(Duration limit);
 
-  // Waiters resume later in the turn, in the order in which they came.
+  // Waiters resume later in the turn. Those in Wait() keep the order in which they came.
   void NotifyAll();
 
  private:
+  struct TimedWaiter {
+    struct Awaiter : std::suspend_always {
+      void await_suspend(std::coroutine_handle<> coroutine) const { waiter->coroutine = coroutine; }
+
+      TimedWaiter* waiter;
+    };
+
+    Timer timer;
+    std::coroutine_handle<> coroutine;
+  };
+
   std::vector<std::coroutine_handle<>> waiters_;
+  std::vector<TimedWaiter*> timed_waiters_;
 };
 
 // A first-come, first-served lock that may be held across suspensions.
@@ -61,7 +73,7 @@ class Mutex {
   void Unlock();
 
   bool locked_ = false;
-  std::deque<std::coroutine_handle<>> waiters_;
+  std::list<std::coroutine_handle<>> waiters_;
 };
 
 // Tasks that run beside their owner, which must await Join() or Stop() before it is destroyed.
@@ -93,7 +105,7 @@ class TaskScope {
   size_t running_ = 0;
   bool stopping_ = false;
   Condition emptied_;
-  std::vector<Condition*> sleepers_;
+  Condition stopped_;
 };
 
 // Runs the tasks side by side until all have ended, and returns the first error to occur.

@@ -66,14 +66,19 @@ class [[nodiscard]] Task {
     if (handle_) handle_.destroy();
   }
 
-  // A task that finishes without suspending returns to its waiter like a plain call, so a loop of
-  // such tasks needs no tail calls to keep the stack flat.
-  bool await_ready() {
-    handle_.resume();
-    return handle_.done();
-  }
-  void await_suspend(std::coroutine_handle<> waiter) { handle_.promise().waiter = waiter; }
-  T await_resume() { return handle_.promise().Take(); }
+  struct Awaiter {
+    // A task that finishes without suspending returns to its waiter like a plain call, so a loop
+    // of such tasks needs no tail calls to keep the stack flat.
+    bool await_ready() const {
+      task.resume();
+      return task.done();
+    }
+    void await_suspend(std::coroutine_handle<> waiter) const { task.promise().waiter = waiter; }
+    T await_resume() const { return task.promise().Take(); }
+
+    std::coroutine_handle<promise_type> task;
+  };
+  Awaiter operator co_await() const { return {handle_}; }
 
  private:
   explicit Task(std::coroutine_handle<promise_type> handle) : handle_(handle) {}

@@ -41,7 +41,7 @@ struct LayoutRange {
 // All that a writer did since its last commit. It is applied atomically, and raises the version.
 struct FileDelta {
   uint64_t size = 0;
-  std::string inline_data;      // Replaces the old.
+  std::string inline_data;         // Replaces the old.
   std::optional<Timestamp> mtime;  // Sets ctime too. Absent if bytes were only moved.
 
   // In order and disjoint; each replaces what it overlaps. They may cross blocks. A truncate is a

@@ -9,11 +9,11 @@
 
 namespace redfs {
 
-enum class ClusterId : uint64_t {};    // Random; stamped on every server's state.
-enum class InodeId : uint64_t {};      // Never reused.
-enum class DeviceId : uint64_t {};     // Random, drawn when the device is formatted.
-enum class MountId : uint64_t {};      // One mount's lease; a fenced mount comes back under a new one.
-enum class Epoch : uint64_t {};        // Rises with each grant of a file's write delegation.
+enum class ClusterId : uint64_t {};  // Random; stamped on every server's state.
+enum class InodeId : uint64_t {};    // Never reused.
+enum class DeviceId : uint64_t {};   // Random, drawn when the device is formatted.
+enum class MountId : uint64_t {};  // One mount's lease; a fenced mount comes back under a new one.
+enum class Epoch : uint64_t {};    // Rises with each grant of a file's write delegation.
 enum class DataVersion : uint64_t {};  // Rises with each change to a file's bytes or layout.
 
 inline constexpr InodeId kRootInode{1};

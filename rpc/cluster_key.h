@@ -16,7 +16,7 @@ struct ClusterKey {
   // Reads a file of 64 hexadecimal digits. White space around them is ignored.
   static absl::StatusOr<ClusterKey> Load(const std::string& path);
 
-  // Writes a new file, durably, with mode 0600. Fails if there is one.
+  // Writes and syncs a new file with mode 0600. Fails if there is one.
   absl::Status Save(const std::string& path) const;
 };
 

@@ -1,0 +1,48 @@
+// How calls and replies are laid out on a byte stream. Numbers are little-endian.
+//
+// What one turn of a loop has for a peer leaves as a batch:
+//
+//   BatchHeader, (FrameHeader, message)..., padding | payload...
+//   <------------- the control section ------------>
+//
+// Since every length comes before any payload, the receiver can take many payloads with one system
+// call, each straight into its destination. The control section is padded to kPrefixBytes, so that
+// reading that much never reaches into a payload. A batch with no frames is a keep-alive.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "rpc/connection.h"
+
+namespace redfs {
+
+static_assert(std::endian::native == std::endian::little);
+
+struct BatchHeader {
+  uint32_t control_bytes = 0;
+  uint32_t frames = 0;
+};
+
+enum class FrameKind : uint8_t { kRequest = 1, kReply = 2 };
+
+struct FrameHeader {
+  uint64_t call = 0;  // Chosen by the caller, and repeated in the reply.
+  uint32_t message_bytes = 0;
+  uint32_t payload_bytes = 0;
+  MethodId method = 0;
+  FrameKind kind{};
+  uint8_t status_code = 0;  // An absl::StatusCode. Unless OK, the message is the error's text.
+  int32_t error_number = 0;
+};
+
+static_assert(sizeof(BatchHeader) == 8 && sizeof(FrameHeader) == 24);
+
+inline constexpr size_t kPrefixBytes = 256;
+
+// A batch takes no further frame once its control section is this long.
+inline constexpr size_t kFullControlBytes = 64 * kKiB;
+inline constexpr size_t kMaxControlBytes =
+    kFullControlBytes + sizeof(FrameHeader) + kMaxMessageBytes;
+
+}  // namespace redfs

@@ -1,0 +1,77 @@
+// A TCP socket whose peer has proved the cluster key.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/fd.h"
+#include "base/fd_watch.h"
+#include "rpc/transport.h"
+
+struct ssl_st;
+struct ssl_ctx_st;
+
+namespace redfs {
+
+// Raised with every change to framing or messages that an older peer would misread.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// The key and the TLS settings that a transport's sockets share.
+class TlsContext {
+ public:
+  explicit TlsContext(const ClusterKey& key);
+  TlsContext(const TlsContext&) = delete;
+  TlsContext& operator=(const TlsContext&) = delete;
+  ~TlsContext();
+
+  ssl_ctx_st* get() const { return context_; }
+
+ private:
+  ClusterKey key_;
+  ssl_ctx_st* context_;
+};
+
+class SecureSocket {
+ public:
+  enum class Role : uint8_t { kClient, kServer };
+
+  // `socket` is non-blocking, and connected or connecting.
+  SecureSocket(Fd socket, std::string peer);
+
+  // Proves the key both ways, compares protocol versions, and leaves TLS if neither end wants it.
+  Task<absl::Status> Handshake(const TlsContext& context, Role role, bool encrypt);
+
+  // Move as many bytes as can be moved now; 0 means "wait". The end of the stream is an error.
+  absl::StatusOr<size_t> Send(std::span<iovec> pieces);
+  absl::StatusOr<size_t> Receive(std::span<iovec> pieces);
+
+  // Makes every waiter wake and every later call fail.
+  void Shutdown();
+
+  FdWatch& watch() { return watch_; }
+  const std::string& peer() const { return peer_; }
+
+ private:
+  struct TlsDeleter {
+    void operator()(ssl_st* tls) const;
+  };
+
+  // Repeats an OpenSSL call until it has no more need to wait.
+  Task<absl::Status> DriveTls(std::function<int()> step);
+  absl::StatusOr<size_t> MoveThroughTls(std::span<iovec> pieces, bool sending);
+  absl::StatusOr<size_t> Moved(ssize_t result) const;
+  absl::Status TlsError(int kind) const;
+  absl::Status Lost(std::string_view cause) const;
+  bool PeerIsLoopback() const;
+
+  Fd socket_;
+  FdWatch watch_;
+  std::string peer_;
+  std::unique_ptr<ssl_st, TlsDeleter> tls_;
+  bool shut_down_ = false;
+};
+
+}  // namespace redfs
