@@ -51,6 +51,15 @@ subdir('fuse')
 subdir('usrbio')
 subdir('cli')
 
+# Declared here so that they appear at the top of the build folder.
+redfs = executable('redfs', 'cli/main.cc', dependencies: [cli_dep, dependency('CLI11')])
+custom_target(
+  output: 'mount.redfuse',
+  command: ['ln', '-sf', redfs.name(), '@OUTPUT@'],
+  depends: redfs,
+  build_by_default: true,
+)
+
 if get_option('tests')
   subdir('tests')
 endif

@@ -1,0 +1,15 @@
+// A first call to a cluster, with errors that say what to do.
+#pragma once
+
+#include "base/status.h"
+#include "base/task.h"
+#include "cli/config.h"
+#include "meta_client/cluster_status.h"
+
+namespace redfs {
+
+// Tries once. An error keeps its code: Unavailable if no metadata server answers.
+Task<absl::StatusOr<ClusterStatus>> AskCluster(const ClusterConfig& config,
+                                               const TransportOptions& options);
+
+}  // namespace redfs

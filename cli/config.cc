@@ -1,0 +1,172 @@
+#include "cli/config.h"
+
+#include <charconv>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "cli/config_table.h"
+#include "cli/values.h"
+
+namespace redfs {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr auto kRequired = ConfigTable::Need::kRequired;
+constexpr uint64_t kMinServerMemoryBytes = 64 * kMiB;
+
+auto SizeFrom(uint64_t minimum) {
+  return [=](const std::string& text) { return ParseSize(text, minimum); };
+}
+
+auto CountIn(uint32_t minimum, uint32_t maximum) {
+  return [=](const std::string& text) { return ParseCount(text, minimum, maximum); };
+}
+
+absl::StatusOr<ClusterId> ParseClusterId(const std::string& text) {
+  uint64_t id = 0;
+  const char* end = text.data() + text.size();
+  if (text.size() != 16 || std::from_chars(text.data(), end, id, 16).ptr != end || id == 0) {
+    return BadInput("'{}' is not 16 hexadecimal digits; `openssl rand -hex 8` makes an id", text);
+  }
+  return ClusterId{id};
+}
+
+absl::Status AddServers(const std::string& list, std::vector<Address>& servers) {
+  for (const absl::string_view item : absl::StrSplit(list, ',')) {
+    const std::string text(absl::StripAsciiWhitespace(item));
+    ASSIGN_OR_RETURN(Address address, Address::Parse(text));
+    if (address.port == 0) return BadInput("'{}' needs the port that the server listens on", text);
+    servers.push_back(std::move(address));
+  }
+  return absl::OkStatus();
+}
+
+// Reads a server's file: the keys that all servers share, and the rest through `read_own`.
+template <typename Options>
+absl::StatusOr<ClusterConfig> ReadServerFile(const std::string& path, ServerConfig<Options>& config,
+                                             const ConfigTable::Reader& read_own) {
+  Options& options = config.options;
+  std::string cluster_file;
+  RETURN_IF_ERROR(ConfigTable::ReadFile(path, [&](ConfigTable& table) {
+    table.ReadPath("cluster", cluster_file, kRequired);
+    table.ReadPath("state", options.state_directory, kRequired);
+    table.ReadPath("run_directory", config.run_directory);
+    table.Read("memory", options.memory_bytes, SizeFrom(kMinServerMemoryBytes));
+    read_own(table);
+  }));
+  ASSIGN_OR_RETURN(ClusterConfig cluster, LoadClusterConfig(cluster_file));
+  ASSIGN_OR_RETURN(options.transport, cluster.LoadTransport());
+  options.cluster = *cluster.id;
+  return cluster;
+}
+
+}  // namespace
+
+absl::StatusOr<TransportOptions> ClusterConfig::LoadTransport() const {
+  ASSIGN_OR_RETURN(const ClusterKey key, ClusterKey::Load(key_file));
+  return TransportOptions{.key = key, .encrypt = encrypt};
+}
+
+absl::StatusOr<ClusterConfig> LoadClusterConfig(const std::string& path) {
+  ClusterConfig config;
+  RETURN_IF_ERROR(ConfigTable::ReadFile(path, [&](ConfigTable& table) {
+    table.Read("id", config.id, ParseClusterId, kRequired);
+    table.ForEachValue("metadata", kRequired, /*allow_list=*/true, [&](const std::string& text) {
+      return AddServers(text, config.metadata_servers);
+    });
+    table.ReadPath("key_file", config.key_file, kRequired);
+    table.ReadFlag("encrypt", config.encrypt);
+    table.ForEachTable("local", ConfigTable::Need::kOptional, [&](ConfigTable& local) {
+      LocalShape& shape = config.local.emplace();
+      local.Read("nodes", shape.nodes, CountIn(LocalShape::kMinNodes, LocalShape::kMaxNodes),
+                 kRequired);
+      local.Read("size", shape.node_bytes, SizeFrom(LocalShape::kMinNodeBytes), kRequired);
+    });
+  }));
+  config.source = fs::canonical(path);
+  return config;
+}
+
+absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path) {
+  ServerConfig<MetaOptions> config;
+  MetaOptions& options = config.options;
+  const auto read_own = [&](ConfigTable& table) {
+    table.Read("listen", options.listen, Address::Parse);
+    table.Read("data_shards", options.geometry.k, CountIn(1, kMaxDataShards));
+    table.Read("parity_shards", options.geometry.m, CountIn(1, kMaxParityShards));
+    table.Read("lease", options.lease, ParseDuration);
+  };
+  ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));
+  if (options.listen.host.empty()) {
+    if (cluster.metadata_servers.size() > 1) {
+      return BadInput("{}: add a listen key, to say which of {} this server is", path,
+                      JoinAddresses(cluster.metadata_servers));
+    }
+    options.listen = cluster.metadata_servers.front();
+  }
+  return config;
+}
+
+absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& path) {
+  ServerConfig<StoreOptions> config;
+  StoreOptions& options = config.options;
+  const auto read_own = [&](ConfigTable& table) {
+    table.ReadText("name", options.name, kRequired);
+    options.failure_domain = options.name;
+    table.ReadText("failure_domain", options.failure_domain);
+    table.Read("listen", options.listen, ParseReachableAddress, kRequired);
+    table.ForEachTable("device", kRequired, [&](ConfigTable& section) {
+      DeviceOptions& device = options.devices.emplace_back();
+      section.ReadPath("path", device.path, kRequired);
+      section.Read("size", device.capacity_bytes, SizeFrom(LocalShape::kMinNodeBytes));
+    });
+  };
+  ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));
+  options.metadata_servers = cluster.metadata_servers;
+  return config;
+}
+
+absl::StatusOr<ClusterConfig> ResolveCluster(const std::string& source,
+                                             const std::string& key_file) {
+  ClusterConfig config;
+  const bool has_colon = source.find(':') != std::string::npos;
+  if (has_colon && source.find('/') == std::string::npos && !fs::exists(source)) {
+    RETURN_IF_ERROR(AddServers(source, config.metadata_servers));
+    if (key_file.empty()) {
+      return BadInput("{} needs the cluster's key: add -o keyfile=FILE (status: --keyfile FILE)",
+                      source);
+    }
+    config.source = JoinAddresses(config.metadata_servers);
+  } else {
+    fs::path path = source;
+    if (fs::is_directory(path)) path /= kClusterFileName;
+    if (!fs::exists(path)) {
+      return BadInput(
+          "{} does not exist\nName the cluster.toml that `redfs up DIR` makes, or HOST:PORT.",
+          path.string());
+    }
+    ASSIGN_OR_RETURN(config, LoadClusterConfig(path));
+  }
+  if (!key_file.empty()) config.key_file = fs::absolute(key_file);
+  return config;
+}
+
+absl::StatusOr<Address> ParseReachableAddress(const std::string& text) {
+  ASSIGN_OR_RETURN(Address address, Address::Parse(text));
+  if (address.host == "0.0.0.0" || address.host == "::") {
+    return BadInput("clients are sent to this address, so it must be one of the machine's, not {}",
+                    address.host);
+  }
+  return address;
+}
+
+std::string JoinAddresses(const std::vector<Address>& addresses) {
+  return absl::StrJoin(addresses, ",", [](std::string* text, const Address& address) {
+    *text += address.ToString();
+  });
+}
+
+}  // namespace redfs

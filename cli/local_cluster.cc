@@ -1,0 +1,212 @@
+#include "cli/local_cluster.h"
+
+#include <fcntl.h>
+#include <netdb.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <filesystem>
+#include <memory>
+#include <set>
+
+#include "base/random.h"
+#include "cli/files.h"
+#include "cli/values.h"
+
+namespace redfs {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kKeyFileName = "cluster.key";
+
+constexpr const char* kClusterTemplate = R"(# What servers and mounts need to know of this cluster.
+id = "{:016x}"
+metadata = ["{}"]
+key_file = "{}"
+
+# The data nodes that `redfs up` runs.
+[local]
+nodes = {}
+size = "{}"
+)";
+
+constexpr const char* kMetaTemplate = R"(cluster = "../cluster.toml"
+state = "state"
+run_directory = "."
+data_shards = {}
+parity_shards = {}
+)";
+
+constexpr const char* kNodeTemplate = R"(cluster = "../cluster.toml"
+name = "{}"
+listen = "{}"
+state = "state"
+run_directory = "."
+
+[[device]]
+path = "device"
+size = "{}"
+)";
+
+// Unlike FormatSize(), this reads back as the same number.
+std::string ExactSize(uint64_t bytes) {
+  if (bytes % kGiB == 0) return fmt::format("{}G", bytes / kGiB);
+  if (bytes % kMiB == 0) return fmt::format("{}M", bytes / kMiB);
+  return fmt::format("{}", bytes);
+}
+
+absl::Status RefuseStrangers(const std::string& directory, const std::set<std::string>& ours) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
+    const fs::path name = entry.path().filename();
+    const bool unfinished = name.extension() == kUnfinishedSuffix && ours.contains(name.stem());
+    if (!ours.contains(name) && !unfinished && name != "lost+found") {
+      return BadInput(
+          "{} holds other data ({}), so it was left alone\nA cluster needs a new or empty folder.",
+          directory, name.string());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TryToBind(const Address& address) {
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const std::string port = std::to_string(address.port);
+  if (const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
+    return BadInput("{}", gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
+  const Fd probe(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!probe.valid() || bind(probe.get(), found->ai_addr, found->ai_addrlen) != 0) {
+    return ErrnoError(errno);
+  }
+  return absl::OkStatus();
+}
+
+// The metadata server keeps its port for life. It lies below the range that the kernel hands out,
+// so that no outgoing connection takes it while the server is down.
+absl::StatusOr<Address> PickLastingAddress(const std::string& host) {
+  constexpr uint16_t kFirstPort = 10000;
+  constexpr uint16_t kEndPort = 30000;
+  absl::Status status;
+  for (int attempt = 0; attempt < 100; ++attempt) {
+    const uint16_t port = kFirstPort + RandomId() % (kEndPort - kFirstPort);
+    status = TryToBind({host, port});
+    if (status.ok()) return Address{host, port};
+    if (ErrnoOf(status) != EADDRINUSE) break;
+  }
+  return BadInput("cannot listen on {}: {}\nGive --listen an address of this machine.", host,
+                  status);
+}
+
+bool HasContents(const fs::path& directory) {
+  return fs::exists(directory) && !fs::is_empty(directory);
+}
+
+}  // namespace
+
+absl::StatusOr<LocalCluster> LocalCluster::Open(const std::string& directory) {
+  LocalCluster cluster;
+  RETURN_IF_ERROR(cluster.Lock(directory));
+  RETURN_IF_ERROR(cluster.Load());
+  return cluster;
+}
+
+absl::StatusOr<LocalCluster> LocalCluster::OpenOrCreate(const std::string& directory,
+                                                        const LocalShape& shape,
+                                                        const std::string& host) {
+  if (!fs::exists(directory)) fs::create_directories(directory);
+  LocalCluster cluster;
+  RETURN_IF_ERROR(cluster.Lock(directory));
+  if (!fs::exists(fs::path(cluster.directory_) / kClusterFileName)) {
+    RETURN_IF_ERROR(cluster.Create(shape, host));
+  }
+  RETURN_IF_ERROR(cluster.Load());
+
+  // Root would leave files behind that the owner's servers cannot open.
+  struct stat file = {};
+  if (stat(cluster.config_.source.c_str(), &file) == 0 && file.st_uid != geteuid()) {
+    return BadInput("the cluster in {} belongs to user {}; run this as that user", directory,
+                    file.st_uid);
+  }
+  return cluster;
+}
+
+std::vector<LocalServer> LocalCluster::Nodes() const {
+  std::vector<LocalServer> nodes;
+  for (uint32_t number = 1; number <= shape().nodes; ++number) {
+    const std::string name = fmt::format("node{}", number);
+    nodes.push_back({name, directory_ + "/" + name});
+  }
+  return nodes;
+}
+
+absl::Status LocalCluster::Prepare(const LocalServer& server) const {
+  if (server.is_meta() && !HasContents(server.directory + "/state")) {
+    for (const LocalServer& node : Nodes()) {
+      if (!HasContents(node.directory + "/state")) continue;
+      return BadInput(
+          "the metadata in {0}/state is gone, but {1} still has its state\nRestore {0}, or delete "
+          "{2} to start again with no files.",
+          server.directory, node.name, directory_);
+    }
+  }
+  if (fs::exists(server.config_file())) return absl::OkStatus();
+
+  // The devices hold file contents, which only the key may unlock.
+  if (mkdir(server.directory.c_str(), 0700) != 0 && errno != EEXIST) {
+    return ErrnoError(errno, server.directory);
+  }
+  RETURN_IF_ERROR(RefuseStrangers(server.directory,
+                                  {"config.toml", "state", "device", "log", "pid", "address"}));
+  if (server.is_meta()) {
+    const Geometry usual;
+    const uint32_t k = std::min(usual.k, shape().nodes - usual.m);
+    return ReplaceFile(server.config_file(), fmt::format(kMetaTemplate, k, usual.m));
+  }
+  const Address any_port = {host(), 0};
+  return ReplaceFile(
+      server.config_file(),
+      fmt::format(kNodeTemplate, server.name, any_port.ToString(), ExactSize(shape().node_bytes)));
+}
+
+absl::Status LocalCluster::Lock(const std::string& directory) {
+  const fs::path given(directory);
+  const bool names_file = given.filename() == kClusterFileName && fs::is_regular_file(given);
+  const fs::path path = names_file ? fs::canonical(given).parent_path() : given;
+  ASSIGN_OR_RETURN(lock_, OpenFile(path, O_RDONLY | O_DIRECTORY));
+  if (flock(lock_.get(), LOCK_EX) != 0) return ErrnoError(errno, directory);
+  directory_ = fs::canonical(path);
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::Create(const LocalShape& shape, const std::string& host) const {
+  RETURN_IF_ERROR(RefuseStrangers(directory_, {kClusterFileName, kKeyFileName}));
+  ASSIGN_OR_RETURN(const Address address, PickLastingAddress(host));
+  const fs::path key_file = fs::path(directory_) / kKeyFileName;
+  if (!fs::exists(key_file)) RETURN_IF_ERROR(ClusterKey::Generate().Save(key_file));
+  RETURN_IF_ERROR(ClusterKey::Load(key_file).status());
+  return ReplaceFile(fs::path(directory_) / kClusterFileName,
+                     fmt::format(kClusterTemplate, RandomId(), address.ToString(), kKeyFileName,
+                                 shape.nodes, ExactSize(shape.node_bytes)));
+}
+
+absl::Status LocalCluster::Load() {
+  const fs::path file = fs::path(directory_) / kClusterFileName;
+  if (!fs::exists(file)) {
+    return BadInput("{} holds no cluster; name the folder that was given to `redfs up`",
+                    directory_);
+  }
+  ASSIGN_OR_RETURN(config_, LoadClusterConfig(file));
+  if (!config_.local) {
+    return BadInput(
+        "{} has no [local] section, so `redfs up` did not make it\nIts servers are run one by one, "
+        "with `redfs meta` and `redfs store`.",
+        file.string());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace redfs

@@ -1,0 +1,135 @@
+// redfs status: the nodes, the space, and how well the data is protected.
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "base/loop.h"
+#include "cli/ask_cluster.h"
+#include "cli/commands.h"
+#include "cli/json.h"
+#include "cli/values.h"
+
+namespace redfs {
+namespace {
+
+struct Summary {
+  uint64_t capacity_bytes = 0;
+  uint64_t used_bytes = 0;
+  uint64_t shards = 0;
+  uint64_t devices_up = 0;
+  std::vector<std::string> problems;  // What is wrong now.
+  std::vector<std::string> notes;     // What this cluster cannot survive, by its nature.
+};
+
+Summary Summarize(const ClusterConfig& config, const ClusterStatus& status) {
+  Summary summary;
+  std::set<std::string> domains_up;
+  std::set<std::string> nodes_down;
+  for (const DeviceInfo& device : status.map.devices) {
+    summary.capacity_bytes += device.capacity_bytes;
+    summary.used_bytes += device.used_bytes;
+    summary.shards += device.shards;
+    if (device.up) {
+      ++summary.devices_up;
+      domains_up.insert(device.failure_domain);
+    } else {
+      nodes_down.insert(device.node);
+    }
+  }
+
+  const Geometry& geometry = status.map.geometry;
+  if (!nodes_down.empty()) {
+    summary.problems.push_back(fmt::format("Down: {}.{}", absl::StrJoin(nodes_down, ", "),
+                                           config.local ? " `redfs up` restarts nodes." : ""));
+  }
+  if (domains_up.size() <= geometry.m) {
+    summary.problems.push_back(fmt::format("Writes need {} failure domains, and have {}.",
+                                           geometry.m + 1, domains_up.size()));
+  } else if (domains_up.size() < geometry.width()) {
+    summary.problems.push_back(
+        fmt::format("With {} failure domains up, new data is stored as {}+{}.", domains_up.size(),
+                    domains_up.size() - geometry.m, geometry.m));
+  }
+  if (config.local) {
+    summary.notes.emplace_back(
+        "The nodes share one machine and its disk: losing that disk loses all files.");
+  }
+  return summary;
+}
+
+void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
+  JsonArray devices;
+  for (const DeviceInfo& device : status.map.devices) {
+    devices.push_back(JsonObject{{"id", ToString(device.id)},
+                                 {"node", device.node},
+                                 {"address", device.address},
+                                 {"failure_domain", device.failure_domain},
+                                 {"up", device.up},
+                                 {"capacity_bytes", JsonInteger(device.capacity_bytes)},
+                                 {"used_bytes", JsonInteger(device.used_bytes)},
+                                 {"shards", JsonInteger(device.shards)}});
+  }
+  JsonArray problems;
+  JsonArray notes;
+  for (const std::string& problem : summary.problems) problems.push_back(problem);
+  for (const std::string& note : summary.notes) notes.push_back(note);
+  PrintJson(JsonObject{{"cluster", fmt::format("{:016x}", Raw(status.cluster))},
+                       {"k", status.map.geometry.k},
+                       {"m", status.map.geometry.m},
+                       {"metadata_redundancy", status.metadata_redundancy},
+                       {"mounts", JsonInteger(status.mounts)},
+                       {"inodes", JsonInteger(status.inodes)},
+                       {"pending_file_deletions", JsonInteger(status.pending_file_deletions)},
+                       {"pending_shard_deletions", JsonInteger(status.pending_shard_deletions)},
+                       {"capacity_bytes", JsonInteger(summary.capacity_bytes)},
+                       {"used_bytes", JsonInteger(summary.used_bytes)},
+                       {"shards", JsonInteger(summary.shards)},
+                       {"devices", std::move(devices)},
+                       {"problems", std::move(problems)},
+                       {"notes", std::move(notes)}});
+}
+
+void PrintAsText(const ClusterStatus& status, const Summary& summary) {
+  const Geometry& geometry = status.map.geometry;
+  fmt::print("Cluster   {:016x}\n", Raw(status.cluster));
+  fmt::print("Data      {}+{} erasure code, {} of {} devices up\n", geometry.k, geometry.m,
+             summary.devices_up, status.map.devices.size());
+  fmt::print("Metadata  {}\n", status.metadata_redundancy);
+  fmt::print("Space     {} used of {}, parity included\n", FormatSize(summary.used_bytes),
+             FormatSize(summary.capacity_bytes));
+  fmt::print("Inodes    {}\nMounts    {}\n", status.inodes, status.mounts);
+  if (status.pending_file_deletions + status.pending_shard_deletions > 0) {
+    fmt::print("Deleting  {} files, {} shards\n", status.pending_file_deletions,
+               status.pending_shard_deletions);
+  }
+
+  constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<5} {:>10} {:>10} {:>8}\n";
+  fmt::print("\n");
+  fmt::print(kRow, "NODE", "DOMAIN", "ADDRESS", "STATE", "USED", "SIZE", "SHARDS");
+  for (const DeviceInfo& device : status.map.devices) {
+    fmt::print(kRow, device.node, device.failure_domain, device.address, device.up ? "up" : "DOWN",
+               FormatSize(device.used_bytes), FormatSize(device.capacity_bytes), device.shards);
+  }
+  if (!summary.problems.empty() || !summary.notes.empty()) fmt::print("\n");
+  for (const std::string& problem : summary.problems) fmt::print("Problem: {}\n", problem);
+  for (const std::string& note : summary.notes) fmt::print("Note: {}\n", note);
+}
+
+}  // namespace
+
+absl::Status StatusCommand::Run() const {
+  ASSIGN_OR_RETURN(const ClusterConfig config, ResolveCluster(source, key_file));
+  ASSIGN_OR_RETURN(const TransportOptions transport, config.LoadTransport());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Loop> loop, Loop::Create());
+  ASSIGN_OR_RETURN(ClusterStatus status, loop->Run(AskCluster(config, transport)));
+
+  // Shorter names first, so that node10 follows node9.
+  std::ranges::sort(status.map.devices, {}, [](const DeviceInfo& device) {
+    return std::tuple(device.node.size(), std::string_view(device.node), device.id);
+  });
+  (json ? PrintAsJson : PrintAsText)(status, Summarize(config, status));
+  return absl::OkStatus();
+}
+
+}  // namespace redfs

@@ -1,0 +1,35 @@
+// Sizes, durations and counts as people type them, in flags, mount options and files alike.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+#include "base/units.h"
+
+namespace redfs {
+
+// "4096", "64G", "64GiB", "1.5 tb". Every unit is a power of 1024.
+absl::StatusOr<uint64_t> ParseSize(std::string_view text, uint64_t minimum = 0);
+
+// "30", "0.5", "500ms", "10 min". Seconds unless there is a unit; from 1 ms to a year.
+absl::StatusOr<Duration> ParseDuration(std::string_view text);
+
+absl::StatusOr<uint32_t> ParseCount(std::string_view text, uint32_t minimum, uint32_t maximum);
+
+// For people, and rounded: "512 B", "64 GiB", "1.5 TiB".
+std::string FormatSize(uint64_t bytes);
+
+// `word` as a shell would need it, for the commands that messages suggest.
+std::string ShellQuote(std::string_view word);
+
+// Without the white space around it, and in lower case with "_" for "-": how names are compared.
+std::string NormalizeName(std::string_view name);
+
+template <typename... Args>
+absl::Status BadInput(fmt::format_string<Args...> format, Args&&... args) {
+  return absl::InvalidArgumentError(fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace redfs
