@@ -27,7 +27,7 @@ struct StoreOptions {
   Address listen;
   std::vector<Address> metadata_servers;  // With none, the node sends no heartbeats.
   TransportOptions transport;
-  uint64_t memory_bytes = 256 * kMiB;
+  uint64_t memory_bytes = 256 * kMiB;  // At least 128 MiB, and 32 MiB for each device.
 };
 
 class StoreServer {

@@ -1,0 +1,57 @@
+// Group commit: one device flush and one index sync serve every transaction that waits.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+#include "base/threads.h"
+#include "server/store/device.h"
+#include "server/store/index.h"
+
+namespace redfs::store {
+
+enum class FlushDevice : bool { kNo, kFirst };
+
+// Belongs to one loop, and runs a sync thread of its own.
+class Committer {
+ public:
+  Committer(Device& device, Index& index) : device_(device), index_(index) {}
+
+  // Commits take effect in the order in which they are awaited. After one has failed, nobody knows
+  // what the disks hold, so all later ones fail too.
+  Task<absl::Status> Commit(IndexBatch batch, FlushDevice flush);
+
+  // Commits are numbered from 1.
+  uint64_t next_number() const { return last_number_ + 1; }
+  bool IsDurable(uint64_t number) const { return number <= durable_number_; }
+
+  const absl::Status& failure() const { return failure_; }
+
+ private:
+  struct Group {
+    IndexBatch batch;
+    bool flush = false;
+    uint64_t last_number = 0;
+  };
+
+  absl::Status SyncThrough(uint64_t number);
+
+  Device& device_;
+  Index& index_;
+
+  // The loop's.
+  uint64_t last_number_ = 0;
+  uint64_t durable_number_ = 0;
+  absl::Status failure_;
+
+  std::mutex mutex_;
+  Group waiting_;
+
+  // The sync thread's.
+  uint64_t synced_number_ = 0;
+  absl::Status sync_failure_;
+
+  WorkerPool sync_thread_{"store-sync", 1};
+};
+
+}  // namespace redfs::store

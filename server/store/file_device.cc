@@ -1,0 +1,228 @@
+#include "server/store/file_device.h"
+
+#include <fcntl.h>
+#include <liburing.h>
+#include <linux/fs.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <new>
+
+#include "absl/container/fixed_array.h"
+#include "base/metrics.h"
+
+namespace redfs::store {
+namespace {
+
+constexpr uint64_t kMinCapacityBytes = 2 * kMiB;
+
+// A file stops growing while its host still has this much room, which the index may need.
+constexpr uint64_t kHostHeadroomBytes = 64 * kMiB;
+
+constexpr uint64_t kMaxOperationBytes = 64 * kMiB;
+
+Counter device_operations("store_device_operations_total");
+Counter device_flushes("store_device_flushes_total");
+
+// One read or write, of pieces that lie side by side on the device.
+struct Operation {
+  IoOperation io;
+  size_t bytes = 0;
+};
+
+absl::Status InUseError(const std::string& path) {
+  return absl::FailedPreconditionError(fmt::format(
+      "device {} is in use; stop the data node that serves it, or unmount it, first", path));
+}
+
+absl::StatusOr<Fd> OpenExclusively(const std::string& path, bool block) {
+  Fd fd(open(path.c_str(), O_RDWR | O_DIRECT | O_CLOEXEC | (block ? O_EXCL : O_CREAT), 0600));
+  if (!fd.valid()) {
+    if (errno == EBUSY) return InUseError(path);
+    if (errno != EINVAL) return ErrnoError(errno, fmt::format("cannot open device {}", path));
+    return absl::FailedPreconditionError(fmt::format(
+        "device {} does not support O_DIRECT; put it on a file system such as ext4 or XFS", path));
+  }
+  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
+  if (errno == EWOULDBLOCK) return InUseError(path);
+  return ErrnoError(errno, fmt::format("cannot lock device {}", path));
+}
+
+}  // namespace
+
+absl::Status NoSpaceError(const std::string& message) {
+  return WithErrno(absl::ResourceExhaustedError(message), ENOSPC);
+}
+
+Buffer AllocatePages(size_t pages) {
+  static constexpr std::align_val_t kAlignment{kPageBytes};
+  const size_t size = pages * kPageBytes;
+  return {std::shared_ptr<char>(static_cast<char*>(operator new(size, kAlignment)),
+                                [](char* data) { operator delete(data, kAlignment); }),
+          size};
+}
+
+absl::Status SyncDirectory(const std::string& path) {
+  const Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (fd.valid() && fsync(fd.get()) == 0) return absl::OkStatus();
+  return ErrnoError(errno, fmt::format("cannot sync {}", path));
+}
+
+absl::StatusOr<std::unique_ptr<FileDevice>> FileDevice::Open(const std::string& path,
+                                                             uint64_t capacity_bytes) {
+  struct stat info{};
+  const bool exists = stat(path.c_str(), &info) == 0;
+  const bool block = exists && S_ISBLK(info.st_mode);
+  if (exists && !block && !S_ISREG(info.st_mode)) {
+    return absl::InvalidArgumentError(
+        fmt::format("device {} must be a block device or a regular file", path));
+  }
+  if (capacity_bytes < kMinCapacityBytes && !(block && capacity_bytes == 0)) {
+    return absl::InvalidArgumentError(fmt::format("give device {} a capacity of at least {} MiB",
+                                                  path, kMinCapacityBytes / kMiB));
+  }
+  ASSIGN_OR_RETURN(Fd fd, OpenExclusively(path, block));
+  const off_t end = lseek(fd.get(), 0, SEEK_END);
+  if (end < 0) return ErrnoError(errno, fmt::format("cannot find the size of device {}", path));
+  const auto size_bytes = static_cast<uint64_t>(end);
+  if (capacity_bytes == 0) capacity_bytes = std::max(size_bytes, kMinCapacityBytes);
+  if (block && capacity_bytes > size_bytes) {
+    return absl::InvalidArgumentError(
+        fmt::format("device {} has {} bytes, not {}; lower its capacity or use a larger device",
+                    path, size_bytes, capacity_bytes));
+  }
+  return std::unique_ptr<FileDevice>(
+      new FileDevice(path, std::move(fd), block, size_bytes, capacity_bytes));
+}
+
+FileDevice::FileDevice(std::string path, Fd fd, bool block, uint64_t size_bytes,
+                       uint64_t capacity_bytes)
+    : path_(std::move(path)),
+      fd_(std::move(fd)),
+      block_(block),
+      size_bytes_(size_bytes),
+      capacity_bytes_(capacity_bytes) {}
+
+absl::StatusOr<std::string> FileDevice::ReadFirstPage() const {
+  const Buffer page = AllocatePages(1);
+  const ssize_t size = pread(fd_.get(), page.data(), page.size(), 0);
+  if (size < 0) return Error(errno, "read");
+  std::string bytes(page.data(), size);
+  bytes.resize(kPageBytes);
+  return bytes;
+}
+
+absl::StatusOr<bool> FileDevice::IsBlank() const {
+  if (!block_) return IsZero(0, size_bytes_);
+  ASSIGN_OR_RETURN(const bool start_is_zero, IsZero(0, kMiB));
+  if (!start_is_zero) return false;
+  return IsZero(RoundDown(size_bytes_ - kMiB, kPageBytes), size_bytes_);
+}
+
+absl::StatusOr<bool> FileDevice::IsZero(uint64_t begin, uint64_t end) const {
+  const Buffer buffer = AllocatePages(kMiB / kPageBytes);
+  for (auto offset = static_cast<off_t>(begin); offset < static_cast<off_t>(end);) {
+    if (!block_) offset = lseek(fd_.get(), offset, SEEK_DATA);
+    if (offset < 0 && errno == ENXIO) break;
+    const ssize_t size = offset < 0 ? -1 : pread(fd_.get(), buffer.data(), buffer.size(), offset);
+    if (size < 0) return Error(errno, "read");
+    if (size == 0) break;
+    if (buffer.view().substr(0, size).find_first_not_of('\0') != std::string::npos) return false;
+    offset += size;
+  }
+  return true;
+}
+
+Task<absl::Status> FileDevice::Read(std::span<const DeviceIo> pieces) {
+  return Transfer(Direction::kRead, pieces);
+}
+
+Task<absl::Status> FileDevice::Write(std::span<const DeviceIo> pieces) {
+  return Transfer(Direction::kWrite, pieces);
+}
+
+Task<absl::Status> FileDevice::Transfer(Direction direction, std::span<const DeviceIo> pieces) {
+  const bool write = direction == Direction::kWrite;
+  absl::FixedArray<iovec, 2> vectors(pieces.size());
+  absl::FixedArray<Operation, 2> operations(pieces.size());
+  size_t submitted = 0;
+  for (size_t next = 0; next < pieces.size();) {
+    Operation& operation = operations[submitted++];
+    const size_t first = next;
+    const uint64_t offset = pieces[first].page * kPageBytes;
+    while (next < pieces.size() && pieces[next].page * kPageBytes == offset + operation.bytes &&
+           next - first < IOV_MAX && operation.bytes < kMaxOperationBytes) {
+      vectors[next] = {pieces[next].bytes.data(), pieces[next].bytes.size()};
+      operation.bytes += pieces[next++].bytes.size();
+    }
+    io_uring_prep_rw(write ? IORING_OP_WRITEV : IORING_OP_READV, operation.io.Prepare(), fd_.get(),
+                     &vectors[first], next - first, offset);
+  }
+  device_operations.Add(submitted);
+
+  absl::Status status;
+  for (size_t i = 0; i < submitted; ++i) {
+    Operation& operation = operations[i];
+    const int result = co_await operation.io;
+    if (result == static_cast<int>(operation.bytes)) continue;
+    // A file system cuts a write short when it runs out of room part-way.
+    const int when_short = write && !block_ ? ENOSPC : EIO;
+    status.Update(Error(result < 0 ? -result : when_short, write ? "write" : "read"));
+  }
+  co_return status;
+}
+
+absl::Status FileDevice::Flush() {
+  device_flushes.Add();
+  return fdatasync(fd_.get()) == 0 ? absl::OkStatus() : Error(errno, "flush");
+}
+
+Task<absl::Status> FileDevice::Provision(Extent extent) {
+  absl::Status status;
+  std::function<void()> work = [&] { status = Allocate(extent); };
+  if (!block_) co_await space_worker_.Run(std::move(work));
+  co_return status;
+}
+
+Task<absl::Status> FileDevice::Trim(Extent extent) {
+  absl::Status status;
+  std::function<void()> work = [&] { status = Discard(extent); };
+  co_await space_worker_.Run(std::move(work));
+  co_return status;
+}
+
+absl::Status FileDevice::Allocate(Extent extent) const {
+  const uint64_t bytes = extent.pages * kPageBytes;
+  struct statvfs host{};
+  if (fstatvfs(fd_.get(), &host) != 0) return Error(errno, "grow");
+  if (host.f_bavail * host.f_frsize < bytes + kHostHeadroomBytes) return Error(ENOSPC, "grow");
+  // Without fallocate, the writes themselves make the file grow.
+  if (fallocate(fd_.get(), 0, static_cast<off_t>(extent.first * kPageBytes),
+                static_cast<off_t>(bytes)) != 0 &&
+      errno != EOPNOTSUPP) {
+    return Error(errno, "grow");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FileDevice::Discard(Extent extent) const {
+  std::array<uint64_t, 2> range = {extent.first * kPageBytes, extent.pages * kPageBytes};
+  const int result = block_ ? ioctl(fd_.get(), BLKDISCARD, range.data())
+                            : fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                                        static_cast<off_t>(range[0]), static_cast<off_t>(range[1]));
+  return result == 0 || errno == EOPNOTSUPP ? absl::OkStatus() : Error(errno, "trim");
+}
+
+absl::Status FileDevice::Error(int error_number, const char* action) const {
+  const std::string context = fmt::format("cannot {} device {}", action, path_);
+  if (error_number != ENOSPC && error_number != EDQUOT) return ErrnoError(error_number, context);
+  return NoSpaceError(context + ": the disk under it is full");
+}
+
+}  // namespace redfs::store

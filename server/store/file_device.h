@@ -1,0 +1,57 @@
+// A device on a file or a block device, with O_DIRECT and io_uring.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/fd.h"
+#include "base/threads.h"
+#include "server/store/device.h"
+
+namespace redfs::store {
+
+class FileDevice final : public Device {
+ public:
+  // Creates a missing file, empty, and changes nothing else. Fails if the device is open already,
+  // in any process. For a block device, a capacity of 0 means all of it.
+  static absl::StatusOr<std::unique_ptr<FileDevice>> Open(const std::string& path,
+                                                          uint64_t capacity_bytes);
+
+  const std::string& path() const { return path_; }
+
+  // These two block. The first page is padded with zeros if the file is shorter.
+  absl::StatusOr<std::string> ReadFirstPage() const;
+  // Whether a file holds nothing but zeros, or a block device's first and last MiB do.
+  absl::StatusOr<bool> IsBlank() const;
+
+  uint64_t capacity_pages() const override { return capacity_bytes_ / kPageBytes; }
+  uint64_t backed_pages() const override { return size_bytes_ / kPageBytes; }
+  Task<absl::Status> Read(std::span<const DeviceIo> pieces) override;
+  Task<absl::Status> Write(std::span<const DeviceIo> pieces) override;
+  absl::Status Flush() override;
+  Task<absl::Status> Provision(Extent extent) override;
+  Task<absl::Status> Trim(Extent extent) override;
+
+ private:
+  enum class Direction : uint8_t { kRead, kWrite };
+
+  FileDevice(std::string path, Fd fd, bool block, uint64_t size_bytes, uint64_t capacity_bytes);
+
+  Task<absl::Status> Transfer(Direction direction, std::span<const DeviceIo> pieces);
+  absl::StatusOr<bool> IsZero(uint64_t begin, uint64_t end) const;
+  absl::Status Allocate(Extent extent) const;
+  absl::Status Discard(Extent extent) const;
+  absl::Status Error(int error_number, const char* action) const;
+
+  std::string path_;
+  Fd fd_;
+  bool block_;
+  uint64_t size_bytes_;  // When it was opened.
+  uint64_t capacity_bytes_;
+  WorkerPool space_worker_{"store-space", 1};
+};
+
+// Makes a directory's entries durable.
+absl::Status SyncDirectory(const std::string& path);
+
+}  // namespace redfs::store
