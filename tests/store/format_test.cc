@@ -1,0 +1,76 @@
+// Pins the stored bytes to docs/formats.md.
+#include "server/store/format.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "server/store/index.h"
+#include "tests/support/support.h"
+
+namespace redfs::store {
+namespace {
+
+using testing::Must;
+
+std::string Hex(std::string_view bytes) {
+  const std::vector<uint8_t> values(bytes.begin(), bytes.end());
+  return fmt::format("{:02x}", fmt::join(values, ""));
+}
+
+TEST_CASE("labels have their golden bytes") {
+  const Label label{ClusterId{0x0102030405060708}, DeviceId{0x1112131415161718}};
+  std::string bytes = label.Encode(Label::Kind::kDevice);
+  CHECK(Hex(bytes) == "52656446536465760000000101020304050607081112131415161718470c6912");
+  CHECK(Hex(label.Encode(Label::Kind::kIndex)) ==
+        "526564465369647800000001010203040506070811121314151617185aac385a");
+  CHECK(Must(Label::Decode(Label::Kind::kDevice, bytes)).device == label.device);
+  CHECK(absl::IsNotFound(Label::Decode(Label::Kind::kIndex, bytes).status()));
+  bytes[20] ^= 1;
+  CHECK(absl::IsDataLoss(Label::Decode(Label::Kind::kDevice, bytes).status()));
+}
+
+TEST_CASE("index keys and values have their golden bytes") {
+  const ShardId shard{0x0102030405060708, 9};
+  CHECK(Hex(ShardKey(shard)) == "5301020304050607080000000000000009");
+  CHECK(Hex(ChecksumKey(shard, 3)) == "430102030405060708000000000000000900000003");
+  CHECK(Hex(DeferredKey(0x1234)) == "440000000000001234");
+  CHECK(Hex(EncodeChecksums(std::vector<uint32_t>{0x0a0b0c0d, 1})) == "0a0b0c0d00000001");
+
+  ShardRecord record{InodeId{5}, MountId{6}, 0x2001, {{0x100, 2}, {0x200, 1}}};
+  CHECK(Hex(record.Encode()) ==
+        "000000000000000500000000000000060000000000002001"
+        "000000000000010000000002"
+        "000000000000020000000001");
+  CHECK(Must(ShardRecord::Decode(record.Encode())).Encode() == record.Encode());
+  CHECK(absl::IsDataLoss(ShardRecord::Decode(record.Encode() + "x").status()));
+  record.length = 0x2000;
+  CHECK(absl::IsDataLoss(ShardRecord::Decode(record.Encode()).status()));
+}
+
+TEST_CASE("RocksDB recovers every commit from a log that ends in zeros") {
+  const testing::TempDirectory directory;
+  const std::string live = directory.path() + "/live";
+  const std::string crashed = directory.path() + "/crashed";
+  const auto value = [](int i) { return testing::RandomBytes(1 + i * 1777, i); };
+  const auto index = Must(OpenRocksIndex(live, IndexMode::kCreate, 64 * kMiB));
+  for (int i = 0; i < 40; ++i) Must(index->Commit({{DeferredKey(i), value(i)}}));
+  std::filesystem::copy(live, crashed);
+  uint64_t log_bytes = 0;
+  for (const auto& file : std::filesystem::directory_iterator(crashed)) {
+    if (file.path().extension() == ".log") log_bytes += file.file_size();
+  }
+  CHECK(log_bytes == 2 * kMiB);
+
+  const auto recovered = Must(OpenRocksIndex(crashed, IndexMode::kExisting, 64 * kMiB));
+  for (int i = 0; i < 40; ++i) {
+    // The keys are in a table now, whose blocks are not cached yet.
+    const bool same = recovered->GetFromMemory(DeferredKey(i)).value_or(value(i)) == value(i) &&
+                      Must(recovered->Get(DeferredKey(i))) == value(i);
+    CHECK(same);
+  }
+  CHECK(Must(recovered->Get(DeferredKey(40))).empty());
+}
+
+}  // namespace
+}  // namespace redfs::store
