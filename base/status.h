@@ -33,7 +33,7 @@ template <>
 struct fmt::formatter<absl::Status> : fmt::formatter<fmt::string_view> {
   auto format(const absl::Status& status, fmt::format_context& context) const {
     const auto text = status.ok() ? absl::string_view("OK") : status.message();
-    return fmt::formatter<fmt::string_view>::format({text.data(), text.size()}, context);
+    return fmt::format_to(context.out(), "{}", fmt::string_view(text.data(), text.size()));
   }
 };
 

@@ -9,7 +9,7 @@
 namespace redfs::store {
 namespace {
 
-std::string Garbage() { return std::string(kPageBytes, '?'); }  // NOLINT(*-braced-init-list)
+std::string Garbage() { return std::string(kPageBytes, '?'); }
 
 }  // namespace
 
