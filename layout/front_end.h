@@ -3,9 +3,12 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "layout/file_handle.h"
 
@@ -25,6 +28,21 @@ struct ControlRequest {
   std::string input;
 };
 
+// The thread behind a request; see ControlRequest.
+struct Caller {
+  pid_t pid = 0;
+  uid_t uid = 0;
+};
+
+// A ring buffer as the 3fs-virt/iovs directory shows it, to its user alone.
+struct BufferLink {
+  using Id = std::array<uint8_t, 16>;
+
+  Id id{};
+  uint64_t block_size = 0;
+  std::string target;
+};
+
 // What USRBIO offers FUSE.
 class ControlHandler {
  public:
@@ -33,6 +51,12 @@ class ControlHandler {
 
   // The last descriptor of an open that was passed to Control() has been closed.
   virtual void OnReleased(OpenId open) = 0;
+
+  // Registers a file in the caller's /dev/shm, until it is unlinked or the caller's process ends.
+  virtual Task<absl::Status> LinkBuffer(Caller caller, BufferLink link) = 0;
+  virtual absl::Status UnlinkBuffer(uid_t user, const BufferLink::Id& id) = 0;
+  virtual std::optional<BufferLink> FindBufferLink(uid_t user, const BufferLink::Id& id) = 0;
+  virtual std::vector<BufferLink> ListBufferLinks(uid_t user) = 0;
 
  protected:
   ~ControlHandler() = default;

@@ -1,0 +1,57 @@
+// An open file as rings use it: requests of any size, in step with the kernel's page cache.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "base/sync.h"
+#include "layout/file_system.h"
+#include "layout/front_end.h"
+#include "usrbio/protocol.h"
+#include "usrbio/shared_memory.h"
+
+namespace redfs::usrbio {
+
+// The caller keeps it, and the arguments, alive until a call ends. Transfers must be valid for
+// `memory`.
+class RegisteredFile {
+ public:
+  RegisteredFile(FileSystem& file_system, PageCache& page_cache, std::shared_ptr<FileHandle> handle,
+                 uid_t user);
+
+  // Short only at the end of the file.
+  Task<absl::StatusOr<size_t>> Read(const Submission& request, const SharedMemory& memory);
+
+  // Writes take effect in the order of these calls. A failure may leave a part written.
+  Task<absl::Status> Write(const Submission& request, const SharedMemory& memory);
+
+  // Covers every Write() that began before the end of this turn.
+  Task<absl::Status> Sync();
+
+  // ENODATA if the range, which is within the file, includes a hole.
+  Task<absl::Status> CheckNoHole(uint64_t offset, uint64_t length);
+
+ private:
+  struct LongRead;
+
+  Task<absl::StatusOr<size_t>> ReadPiece(uint64_t offset, const SharedMemory& memory,
+                                         uint64_t memory_offset, size_t size);
+  Task<absl::StatusOr<size_t>> ReadByCopy(uint64_t offset, const SharedMemory& memory,
+                                          uint64_t memory_offset, size_t size);
+  Task<absl::Status> ReadPieces(LongRead& read);
+
+  // Widens [begin, end) to cover what it has written.
+  Task<absl::Status> WritePieces(const Submission& request, const SharedMemory& memory,
+                                 uint64_t& begin, uint64_t& end);
+  Task<absl::Status> DropPrivilegeBits();
+
+  FileSystem& file_system_;
+  PageCache& page_cache_;
+  std::shared_ptr<FileHandle> handle_;
+  bool must_drop_privilege_bits_;
+  Mutex write_order_;
+};
+
+}  // namespace redfs::usrbio
