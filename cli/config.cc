@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr auto kRequired = ConfigTable::Need::kRequired;
-constexpr uint64_t kMinServerMemoryBytes = 64 * kMiB;
+constexpr uint64_t kMinServerMemoryBytes = 128 * kMiB;
 
 auto SizeFrom(uint64_t minimum) {
   return [=](const std::string& text) { return ParseSize(text, minimum); };
