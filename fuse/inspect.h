@@ -19,7 +19,7 @@ struct FileLayout {
   FileState state;
   std::vector<Extent> extents;  // In order. What is absent is a hole.
   std::vector<Group> groups;    // Each that the extents name, once, in order of first use.
-  ClusterMap cluster;           // To turn device ids into node names.
+  ClusterMap cluster;           // Only the devices' ids, their nodes, and whether they are up.
 };
 
 // Commits the mount's writes to the file, and returns its whole layout at one version. Needs read

@@ -1,0 +1,24 @@
+libfuse_dep = dependency('fuse3', version: '>=3.14')
+fuse_deps = [get_variable('layout_dep', disabler()), proto_dep]
+
+fuse_lib = static_library(
+  'fuse_front_end',
+  'attribute_calls.cc',
+  'cache_policy.cc',
+  'call.cc',
+  'channel.cc',
+  'coherence.cc',
+  'control_calls.cc',
+  'directory_calls.cc',
+  'dispatch.cc',
+  'file_calls.cc',
+  'inbox.cc',
+  'inode_table.cc',
+  'inspect.cc',
+  'lock_calls.cc',
+  'mount.cc',
+  'name_calls.cc',
+  cpp_args: '-DFUSE_USE_VERSION=314',
+  dependencies: [fuse_deps, libfuse_dep],
+)
+fuse_dep = declare_dependency(link_with: fuse_lib, dependencies: fuse_deps)

@@ -21,6 +21,8 @@ struct MountOptions {
   bool devices = false;
   bool exec = true;
   bool sync = false;
+  // Large files go through the page cache too, as they do before Linux 6.6.
+  bool prefer_cache = false;
 
   // Applies one of mount(8)'s generic options, such as ro, nosuid, noatime or allow_other. Returns
   // false if `option` is not one of them.
