@@ -95,7 +95,7 @@ Task<absl::Status> ShardStore::Erase(std::span<const ShardCache::Pinned> shards)
   absl::Status status = co_await committer_.Commit(std::move(batch), FlushDevice::kNo);
   co_await deferred_.AwaitWrites();
 
-  // Even after a failure the shards cannot be read again, since their deferred pages are gone.
+  // After a failed commit the index may or may not name the space, so it stays taken.
   for (const ShardCache::Pinned& shard : shards) {
     if (shard->record.length == 0) continue;
     if (status.ok()) space_.Free(shard->id, shard->record.extents);

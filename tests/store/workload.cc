@@ -97,9 +97,10 @@ Task<absl::Status> Workload::AppendNext(ShardStore& store, ShardId id, uint64_t 
   for (uint64_t turns = Below(3); turns > 0; --turns) co_await Yield();
   const uint64_t begin = std::exchange(model.sent, model.sent + size);
   const absl::Status status = co_await AppendRange(store, id, model.contents, begin, begin + size);
-  if (absl::IsDataLoss(status) || absl::IsOutOfRange(status)) {
+  if (absl::IsDataLoss(status) || (absl::IsOutOfRange(status) && !model.failed)) {
     co_return Broken(id, "a sound append was refused");
   }
+  model.failed |= !status.ok();
   if (status.ok()) model.acknowledged = std::max(model.acknowledged, begin + size);
   co_return status;
 }
@@ -149,8 +150,7 @@ Task<absl::Status> Workload::Verify(ShardStore& store) {
     const auto bytes = co_await ReadChecked(store, id, 0, model.sent / kPageBytes + 1);
     if (absl::IsNotFound(bytes.status())) {
       if (model.acknowledged > 0 && !model.deleting) co_return Broken(id, "it is lost");
-      model.deleted = model.deleting;
-      model.sent = 0;
+      model = {.contents = model.contents, .deleting = model.deleting, .deleted = model.deleting};
       continue;
     }
     CO_RETURN_IF_ERROR(bytes.status());

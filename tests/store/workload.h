@@ -39,6 +39,7 @@ class Workload {
     std::string_view contents;  // All that the shard will ever hold.
     uint64_t acknowledged = 0;
     uint64_t sent = 0;
+    bool failed = false;  // An append did, so those after it miss the shard's end.
     bool deleting = false;
     bool deleted = false;
   };
