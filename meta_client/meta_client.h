@@ -76,6 +76,8 @@ class KernelCache {
   virtual Task<> InvalidateName(InodeId directory, std::string name) = 0;
   // Drops the attributes, and with `data` the pages too.
   virtual Task<> InvalidateInode(InodeId inode, bool data) = 0;
+  // Returns once the unlocks have been made for every close of the file that has already returned.
+  virtual Task<> FinishReleases(InodeId inode) = 0;
 
  protected:
   ~KernelCache() = default;

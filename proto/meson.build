@@ -2,7 +2,7 @@ protoc = find_program('protoc')
 
 proto_generated = []
 proto_headers = []
-foreach name : ['store']
+foreach name : ['store', 'records', 'meta']
   generated = custom_target(
     name + '_proto',
     input: name + '.proto',
@@ -19,8 +19,11 @@ endforeach
 proto_lib = static_library(
   'proto',
   'extent_map.cc',
+  'file_lock.cc',
   'group.cc',
   'ids.cc',
+  'meta_wire.cc',
+  'names.cc',
   'page_checksum.cc',
   proto_generated,
   dependencies: [base_dep, protobuf_dep],

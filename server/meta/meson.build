@@ -1,0 +1,25 @@
+meta_server_lib = static_library(
+  'meta_server',
+  'dead_shards.cc',
+  'delegations.cc',
+  'file_change.cc',
+  'file_table.cc',
+  'grants.cc',
+  'keys.cc',
+  'kv_store.cc',
+  'lock_table.cc',
+  'meta_server.cc',
+  'name_tree.cc',
+  'namespace_service.cc',
+  'node_table.cc',
+  'posix_acl.cc',
+  'reaper.cc',
+  'rocks_store.cc',
+  'sessions.cc',
+  'tree_change.cc',
+  dependencies: [proto_dep, rpc_dep, rocksdb_dep],
+)
+meta_server_dep = declare_dependency(
+  link_with: meta_server_lib,
+  dependencies: [proto_dep, rpc_dep],
+)

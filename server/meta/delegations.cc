@@ -1,0 +1,162 @@
+#include "server/meta/delegations.h"
+
+#include <sys/stat.h>
+
+#include "proto/meta_wire.h"
+#include "server/meta/file_table.h"
+#include "server/meta/name_tree.h"
+
+namespace redfs::meta {
+namespace {
+
+wire::RecallRequest RecallOf(InodeId inode, Epoch epoch, bool urgent) {
+  wire::RecallRequest request;
+  *request.mutable_delegation() = ToWire(inode, epoch);
+  request.set_urgent(urgent);
+  return request;
+}
+
+}  // namespace
+
+Task<absl::StatusOr<wire::Inode>> Delegations::Acquire(Caller caller,
+                                                       const wire::InodeRequest& request) {
+  const InodeId inode{request.inode()};
+  co_await sessions_.AwaitGraceEnd();
+  CO_RETURN_IF_ERROR(caller.CheckCurrent());
+  if (!grants_.Pin(caller.mount(), inode)) co_return ErrnoError(ESTALE);
+  CO_ASSIGN_OR_RETURN(const wire::Inode file, co_await Transact(names_, ReadInode, inode));
+  if (!S_ISREG(file.record().mode())) co_return ErrnoError(EINVAL, "not a regular file");
+
+  if (!queues_.contains(inode)) queues_.emplace(inode, std::make_shared<Mutex>());
+  const std::shared_ptr<Mutex> queue = queues_.at(inode);
+  Mutex::Guard turn = co_await queue->Lock();
+  absl::StatusOr<wire::Inode> result = co_await Grant(caller, inode);
+  turn.reset();
+  if (!queue->locked()) queues_.erase(inode);
+  co_return result;
+}
+
+Task<absl::Status> Delegations::TakeFromHolder(const Caller& caller, InodeId inode) {
+  std::shared_ptr<Connection> recalled_on;
+  while (true) {
+    CO_RETURN_IF_ERROR(caller.CheckCurrent());
+    const auto held = held_.find(inode);
+    if (held == held_.end() || held->second.mount == caller.mount()) co_return absl::OkStatus();
+    const std::shared_ptr<Session> holder = sessions_.Get(held->second.mount);
+    if (holder->expired()) {
+      CO_RETURN_IF_ERROR(co_await sessions_.Fence(holder, "another mount wants to write its file"));
+      continue;
+    }
+    if (std::exchange(recalled_on, holder->connection) != holder->connection) {
+      sessions_.Tell(holder, RecallOf(inode, held->second.epoch, /*urgent=*/true));
+    }
+    co_await holder->changed.WaitFor(holder->time_left());
+  }
+}
+
+Task<absl::StatusOr<wire::Inode>> Delegations::Grant(const Caller& caller, InodeId inode) {
+  CO_RETURN_IF_ERROR(co_await TakeFromHolder(caller, inode));
+  held_[inode] = {.mount = caller.mount()};
+  const Grants::Moment since = grants_.Now();
+  Grants::Change change(grants_, caller.mount());
+  change.Touch(inode, wire::RIGHT_CONTENT);
+  change.SendRecalls();
+  DeviceSet freed;
+  auto content = co_await Transact(files_, RaiseEpoch, inode, freed);
+  dead_shards_.NoteQueued(freed);
+  co_await change.AwaitRecalls();
+
+  const Epoch being_raised{};
+  if (!content.ok() || !caller.CheckCurrent().ok()) Return(caller.mount(), inode, being_raised);
+  CO_RETURN_IF_ERROR(content.status());
+  CO_RETURN_IF_ERROR(caller.CheckCurrent());
+  held_[inode] = {.mount = caller.mount(), .epoch = Epoch{content->file().epoch()}};
+  co_return Report(caller, inode, *std::move(content), since, change);
+}
+
+void Delegations::GrantFirst(MountId mount, InodeId inode) {
+  held_[inode] = {.mount = mount, .epoch = kFirstEpoch};
+  grants_.Pin(mount, inode);
+}
+
+Task<absl::StatusOr<wire::Inode>> Delegations::Commit(Caller caller,
+                                                      const wire::CommitRequest& request) {
+  const InodeId inode{request.inode()};
+  const MountId mount = caller.mount();
+  if (!Holds(mount, inode, Epoch{request.epoch()})) co_return DelegationLostError();
+  // Others hold no right to the content, unless the writer came back after the grace period.
+  const Grants::Moment since = grants_.Now();
+  Grants::Change change(grants_, mount);
+  change.Touch(inode, wire::RIGHT_CONTENT);
+  change.SendRecalls();
+  DeviceSet freed;
+  CO_ASSIGN_OR_RETURN(wire::Content content,
+                      co_await Transact(files_, CommitFile, mount, request, freed));
+  dead_shards_.NoteQueued(freed);
+  co_await change.AwaitRecalls();
+  co_return Report(caller, inode, std::move(content), since, change);
+}
+
+wire::Inode Delegations::Report(const Caller& caller, InodeId inode, wire::Content content,
+                                Grants::Moment since, const Grants::Change& change) {
+  wire::Inode report;
+  report.set_id(Raw(inode));
+  *report.mutable_content() = std::move(content);
+  if (AdmitReader(caller.mount(), inode)) {
+    report.set_rights(grants_.Grant(caller, inode, wire::RIGHT_CONTENT, since, &change));
+  }
+  return report;
+}
+
+bool Delegations::AdmitReader(MountId mount, InodeId inode) {
+  const auto found = held_.find(inode);
+  if (found == held_.end() || found->second.mount == mount) return true;
+  Held& held = found->second;
+  if (held.epoch != Epoch{} && !std::exchange(held.asked_back, true)) {
+    sessions_.Tell(sessions_.Get(held.mount), RecallOf(inode, held.epoch, /*urgent=*/false));
+  }
+  return false;
+}
+
+Task<absl::StatusOr<std::vector<InodeId>>> Delegations::Reclaim(
+    Caller caller, const wire::AttachRequest& request) {
+  const MountId mount = caller.mount();
+  ReturnAll(mount);
+  // All are taken before any is checked, so that no rival slips in meanwhile.
+  for (const wire::Delegation& claim : request.delegations()) {
+    held_.try_emplace(InodeId{claim.inode()}, Held{mount, Epoch{claim.epoch()}});
+  }
+  std::vector<InodeId> lost;
+  for (const wire::Delegation& claim : request.delegations()) {
+    const InodeId inode{claim.inode()};
+    const Epoch epoch{claim.epoch()};
+    const auto record = co_await Transact(names_, ReadInode, inode);
+    const auto file = co_await Transact(files_, ReadFile, inode);
+    if (ErrnoOf(record.status()) != ESTALE && ErrnoOf(file.status()) != ESTALE) {
+      CO_RETURN_IF_ERROR(record.status());
+      CO_RETURN_IF_ERROR(file.status());
+      if (file->epoch() == claim.epoch() && Holds(mount, inode, epoch)) continue;
+    }
+    Return(mount, inode, epoch);
+    lost.push_back(inode);
+  }
+  co_return lost;
+}
+
+bool Delegations::Holds(MountId mount, InodeId inode, Epoch epoch) const {
+  const auto held = held_.find(inode);
+  return held != held_.end() && held->second.mount == mount && held->second.epoch == epoch;
+}
+
+void Delegations::Return(MountId mount, InodeId inode, Epoch epoch) {
+  if (!Holds(mount, inode, epoch)) return;
+  held_.erase(inode);
+  if (queues_.contains(inode)) sessions_.Get(mount)->changed.NotifyAll();
+}
+
+void Delegations::ReturnAll(MountId mount) {
+  absl::erase_if(held_, [mount](const auto& entry) { return entry.second.mount == mount; });
+  sessions_.Get(mount)->changed.NotifyAll();
+}
+
+}  // namespace redfs::meta

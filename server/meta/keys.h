@@ -1,0 +1,62 @@
+// Every key in the store, as docs/formats.md gives them. Numbers are big-endian, so that keys sort
+// as the numbers do. The first byte is lower case in the hierarchical namespace's store, and upper
+// case in the flat one's.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "proto/group.h"
+#include "proto/ids.h"
+#include "server/meta/kv_store.h"
+
+namespace redfs::meta::keys {
+
+// The hierarchical namespace.
+
+std::string Identity();
+std::string Totals();
+std::string Inode(InodeId inode);
+std::string Xattr(InodeId inode, std::string_view name);
+
+std::string Entry(InodeId directory, std::string_view name);
+KeyRange EntriesAfter(InodeId directory, uint64_t cookie);
+std::string_view NameOfEntry(std::string_view key);
+
+std::string Unlinked(InodeId inode);
+KeyRange AllUnlinked();
+InodeId InodeOfUnlinked(std::string_view key);
+
+std::string Mount(MountId mount);
+KeyRange AllMounts();
+MountId IdOfMount(std::string_view key);
+
+std::string Result(MountId mount, uint32_t slot);
+KeyRange ResultsOf(MountId mount);
+
+std::string Node(std::string_view name);
+KeyRange AllNodes();
+
+// The flat namespace. A file's keys share its bucket, and so its database.
+
+inline constexpr uint64_t kBuckets = 1024;
+inline constexpr uint64_t kInodesPerRun = 256;  // Files that are made together stay together.
+
+std::string File(InodeId inode);
+
+std::string Block(InodeId inode, uint64_t index);
+KeyRange Blocks(InodeId inode, uint64_t first, uint64_t end);
+uint64_t IndexOfBlock(std::string_view key);
+
+std::string Group(InodeId inode, GroupId group);
+KeyRange GroupsOf(InodeId inode);
+
+std::string GroupOnDevice(DeviceId device, InodeId inode, GroupId group);
+
+std::string DeadShard(const ShardLocation& location);
+KeyRange DeadShardsOn(DeviceId device);
+KeyRange AllDeadShards();
+ShardLocation LocationOfDeadShard(std::string_view key);
+
+}  // namespace redfs::meta::keys

@@ -1,0 +1,127 @@
+#include "server/meta/node_table.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "server/meta/keys.h"
+
+namespace redfs::meta {
+namespace {
+
+constexpr Duration kSilenceLimit = std::chrono::milliseconds(3500);  // Three missed heartbeats.
+constexpr Duration kUsageStorePeriod = std::chrono::seconds(10);
+
+wire::NodeRecord RecordOf(const wire::Heartbeat& heartbeat) {
+  wire::NodeRecord record;
+  record.set_name(heartbeat.node());
+  record.set_address(heartbeat.address());
+  record.set_failure_domain(heartbeat.failure_domain());
+  for (const wire::DeviceReport& report : heartbeat.devices()) {
+    wire::Device& device = *record.add_devices();
+    device.set_id(report.id());
+    device.set_capacity_bytes(report.capacity_bytes());
+    device.set_used_bytes(report.used_bytes());
+    device.set_shards(report.shards());
+  }
+  return record;
+}
+
+bool Lists(const wire::NodeRecord& record, uint64_t device) {
+  return std::any_of(record.devices().begin(), record.devices().end(),
+                     [device](const wire::Device& listed) { return listed.id() == device; });
+}
+
+bool DifferOnlyInUsage(const wire::NodeRecord& a, const wire::NodeRecord& b) {
+  return a.address() == b.address() && a.failure_domain() == b.failure_domain() &&
+         std::equal(a.devices().begin(), a.devices().end(), b.devices().begin(), b.devices().end(),
+                    [](const wire::Device& x, const wire::Device& y) { return x.id() == y.id(); });
+}
+
+// Removes the devices that `owner` lists, and says whether there were any.
+bool Cede(wire::NodeRecord& record, const wire::NodeRecord& owner) {
+  auto& devices = *record.mutable_devices();
+  const int before = devices.size();
+  const auto moved = [&](const wire::Device& device) { return Lists(owner, device.id()); };
+  devices.erase(std::remove_if(devices.begin(), devices.end(), moved), devices.end());
+  return devices.size() != before;
+}
+
+}  // namespace
+
+Task<absl::Status> NodeTable::Load() {
+  CO_ASSIGN_OR_RETURN(const auto stored, co_await ScanOnce(store_, keys::AllNodes(), SIZE_MAX));
+  for (const KeyValue& pair : stored) {
+    CO_ASSIGN_OR_RETURN(const auto record, ParseRecord<wire::NodeRecord>(pair.value));
+    nodes_[record.name()] = {.record = record, .up_until = Clock::now() + kSilenceLimit};
+  }
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> NodeTable::NoteHeartbeat(const wire::Heartbeat& heartbeat,
+                                            std::shared_ptr<Connection> connection) {
+  if (heartbeat.node().empty()) co_return absl::InvalidArgumentError("a data node needs a name");
+  wire::NodeRecord record = RecordOf(heartbeat);
+  const Instant now = Clock::now();
+  Node& node = nodes_[record.name()];
+  if (node.connection != nullptr && node.connection != connection && now < node.up_until &&
+      node.record.address() != record.address()) {
+    co_return absl::AlreadyExistsError(
+        fmt::format("the data node at {} is already called {}; give each node a name of its own",
+                    node.record.address(), record.name()));
+  }
+
+  const bool moved = !DifferOnlyInUsage(node.record, record);
+  const bool stale = now - node.stored_at > kUsageStorePeriod;
+  std::vector<KeyValue> puts;
+  std::vector<std::string> deletes;
+  std::string value = record.SerializeAsString();
+  if (moved || (stale && value != node.stored)) {
+    puts.push_back({keys::Node(record.name()), value});
+    for (const auto& other : nodes_) {
+      wire::NodeRecord ceded = other.second.record;
+      if (moved && other.first != record.name() && Cede(ceded, record)) {
+        puts.push_back({keys::Node(other.first), ceded.SerializeAsString()});
+      }
+    }
+    CO_RETURN_IF_ERROR(co_await WriteOnce(store_, std::move(puts), std::move(deletes)));
+    node.stored = std::move(value);
+    node.stored_at = now;
+  }
+  if (moved) {
+    for (auto& other : nodes_) Cede(other.second.record, record);
+  }
+  node.record = std::move(record);
+  if (connection->closed()) co_return absl::OkStatus();
+  if (node.connection != connection) {
+    LogInfo("data node {} is up at {}", node.record.name(), node.record.address());
+  }
+  node.connection = std::move(connection);
+  node.up_until = Clock::now() + kSilenceLimit;
+  co_return absl::OkStatus();
+}
+
+void NodeTable::NoteClosed(const Connection& connection) {
+  for (auto& [name, node] : nodes_) {
+    if (node.connection.get() != &connection) continue;
+    LogInfo("data node {} has disconnected", name);
+    node.connection = nullptr;
+    node.up_until = Instant();
+  }
+}
+
+wire::ClusterMap NodeTable::Map() const {
+  wire::ClusterMap map;
+  for (const auto& [name, node] : nodes_) {
+    wire::NodeStatus& status = *map.add_nodes();
+    *status.mutable_node() = node.record;
+    status.set_up(Clock::now() < node.up_until);
+  }
+  return map;
+}
+
+bool NodeTable::HasDevice(DeviceId device) const {
+  return std::ranges::any_of(
+      nodes_, [device](const auto& node) { return Lists(node.second.record, Raw(device)); });
+}
+
+}  // namespace redfs::meta

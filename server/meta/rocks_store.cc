@@ -1,0 +1,258 @@
+#include "server/meta/rocks_store.h"
+
+#include <fcntl.h>
+#include <rocksdb/cache.h>
+#include <rocksdb/db.h>
+#include <rocksdb/filter_policy.h>
+#include <rocksdb/table.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/container/btree_set.h"
+#include "base/check.h"
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/metrics.h"
+#include "base/threads.h"
+
+namespace redfs::meta {
+namespace {
+
+Counter syncs("meta_syncs_total");
+Counter writes("meta_write_transactions_total");
+
+absl::Status FromRocks(const rocksdb::Status& status) {
+  if (status.ok()) return absl::OkStatus();
+  if (status.IsNoSpace()) return ErrnoError(ENOSPC, "the metadata store");
+  return absl::InternalError("the metadata store: " + status.ToString());
+}
+
+rocksdb::Options MakeOptions(uint64_t memory_bytes) {
+  rocksdb::BlockBasedTableOptions table;
+  table.block_cache = rocksdb::NewLRUCache(memory_bytes / 2, 2);
+  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
+  // Indexes and filters count against the cache, in pieces, so that no size of store outgrows it.
+  table.cache_index_and_filter_blocks = true;
+  table.pin_l0_filter_and_index_blocks_in_cache = true;
+  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  table.partition_filters = true;
+
+  rocksdb::Options options;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  options.create_if_missing = true;
+  options.write_buffer_size = std::min(memory_bytes / 8, 32 * kMiB);
+  options.max_write_buffer_number = 3;
+  options.memtable_whole_key_filtering = true;
+  options.memtable_prefix_bloom_size_ratio = 0.02;
+  options.level_compaction_dynamic_level_bytes = true;
+  options.compression = rocksdb::kLZ4Compression;
+  options.manual_wal_flush = true;
+  options.max_open_files = 512;
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  options.keep_log_file_num = 2;
+  options.max_log_file_size = 4 * kMiB;
+  return options;
+}
+
+// Makes a directory, and those above it, durably.
+absl::Status MakeDirectory(const std::filesystem::path& path) {
+  std::error_code error;
+  if (std::filesystem::exists(path, error)) return absl::OkStatus();
+  const std::filesystem::path parent = path.has_parent_path() ? path.parent_path() : ".";
+  RETURN_IF_ERROR(MakeDirectory(parent));
+  std::filesystem::create_directory(path, error);
+  if (error) return ErrnoError(error.value(), path.string());
+  const Fd fd(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd.valid() || fsync(fd.get()) != 0) return ErrnoError(errno, parent.string());
+  return absl::OkStatus();
+}
+
+bool HoldsRocksData(const std::string& directory) {
+  std::error_code absent;
+  return std::ranges::any_of(std::filesystem::directory_iterator(directory, absent),
+                             [](const std::filesystem::directory_entry& entry) {
+                               const auto extension = entry.path().extension();
+                               return extension == ".sst" || extension == ".log";
+                             });
+}
+
+// Writes become durable in numbered rounds, one sync each.
+class GroupCommit {
+ public:
+  using Round = uint64_t;
+
+  explicit GroupCommit(rocksdb::DB& db) : db_(db) {}
+
+  // Notes keys that have just been written, and returns the round that will cover them.
+  Round Add(std::vector<std::string> keys) {
+    for (std::string& key : keys) waiting_.insert(std::move(key));
+    if (!std::exchange(active_, true)) Loop::Current().AtEndOfTurn([this] { Spawn(SyncAll()); });
+    return started_ + 1;
+  }
+
+  // The round after which every key in [from, last] is durable.
+  Round RoundFor(const std::string& from, const std::string& last) const {
+    const auto touches = [&](const Keys& keys) {
+      const auto key = keys.lower_bound(from);
+      return key != keys.end() && *key <= last;
+    };
+    if (touches(waiting_)) return started_ + 1;
+    return touches(syncing_) ? started_ : 0;
+  }
+
+  Task<absl::Status> Await(Round round) {
+    while (finished_ < round) co_await round_finished_.Wait();
+    co_return failure_;
+  }
+
+  // After a failed sync nobody knows what is durable, so this stays until a restart.
+  const absl::Status& failure() const { return failure_; }
+
+ private:
+  using Keys = absl::btree_set<std::string>;
+
+  Task<> SyncAll() {
+    rocksdb::Status result;
+    const std::function<void()> sync = [this, &result] { result = db_.FlushWAL(/*sync=*/true); };
+    while (!waiting_.empty()) {
+      syncing_.swap(waiting_);
+      ++started_;
+      syncs.Add();
+      co_await thread_.Run(sync);
+      if (!result.ok() && failure_.ok()) {
+        failure_ = FromRocks(result);
+        LogError("{}; mend the disk and restart the metadata server", failure_);
+      }
+      syncing_.clear();
+      finished_ = started_;
+      round_finished_.NotifyAll();
+    }
+    active_ = false;
+  }
+
+  rocksdb::DB& db_;
+  Keys syncing_;
+  Keys waiting_;
+  Round started_ = 0;
+  Round finished_ = 0;
+  bool active_ = false;
+  absl::Status failure_;
+  Condition round_finished_;
+  WorkerPool thread_{"meta-sync", 1};
+};
+
+class RocksTransaction final : public Transaction {
+ public:
+  RocksTransaction(rocksdb::DB& db, GroupCommit& commits, bool& running)
+      : db_(db), commits_(commits), running_(running) {
+    REDFS_CHECK(!running_);
+    running_ = true;
+  }
+
+  Task<absl::StatusOr<std::optional<std::string>>> Get(const std::string& key) override {
+    DependOn(key, key);
+    std::optional<std::string> value(std::in_place);
+    const rocksdb::Status status = db_.Get(rocksdb::ReadOptions(), key, &*value);
+    if (status.IsNotFound()) co_return std::optional<std::string>();
+    CO_RETURN_IF_ERROR(FromRocks(status));
+    co_return value;
+  }
+
+  Task<absl::StatusOr<std::vector<KeyValue>>> Scan(const KeyRange& range, size_t limit) override {
+    const rocksdb::Slice bound(range.to);
+    rocksdb::ReadOptions options;
+    options.iterate_upper_bound = &bound;
+    const std::unique_ptr<rocksdb::Iterator> cursor(db_.NewIterator(options));
+    std::vector<KeyValue> pairs;
+    for (cursor->Seek(range.from); cursor->Valid(); cursor->Next()) {
+      pairs.push_back({cursor->key().ToString(), cursor->value().ToString()});
+      if (pairs.size() == limit) break;
+    }
+    CO_RETURN_IF_ERROR(FromRocks(cursor->status()));
+    DependOn(range.from, pairs.size() == limit ? pairs.back().key : range.to);
+    co_return pairs;
+  }
+
+  void Put(const std::string& key, std::string_view value) override {
+    REDFS_CHECK(batch_.Put(key, value).ok());
+    written_.push_back(key);
+  }
+
+  void Delete(const std::string& key) override {
+    REDFS_CHECK(batch_.Delete(key).ok());
+    written_.push_back(key);
+  }
+
+  Task<absl::Status> Finish(bool apply) override {
+    running_ = false;
+    CO_RETURN_IF_ERROR(commits_.failure());
+    if (apply && !written_.empty()) {
+      CO_RETURN_IF_ERROR(FromRocks(db_.Write(rocksdb::WriteOptions(), &batch_)));
+      writes.Add();
+      needed_ = commits_.Add(std::move(written_));
+    }
+    co_return co_await commits_.Await(needed_);
+  }
+
+ private:
+  void DependOn(const std::string& from, const std::string& last) {
+    needed_ = std::max(needed_, commits_.RoundFor(from, last));
+  }
+
+  rocksdb::DB& db_;
+  GroupCommit& commits_;
+  bool& running_;
+  rocksdb::WriteBatch batch_;
+  std::vector<std::string> written_;
+  GroupCommit::Round needed_ = 0;
+};
+
+class RocksStore final : public KvStore {
+ public:
+  explicit RocksStore(rocksdb::DB* db) : db_(db), commits_(*db) {}
+
+  std::unique_ptr<Transaction> Begin() override {
+    return std::make_unique<RocksTransaction>(*db_, commits_, running_);
+  }
+
+  std::string DescribeRedundancy() const override {
+    return "one copy, in RocksDB on the metadata server's disk";
+  }
+
+ private:
+  std::unique_ptr<rocksdb::DB> db_;
+  GroupCommit commits_;
+  bool running_ = false;  // A transaction has begun and not reached Finish().
+};
+
+}  // namespace
+
+absl::StatusOr<std::optional<std::string>> PeekRocksStore(const std::string& directory,
+                                                          const std::string& key) {
+  std::optional<std::string> value;
+  if (!HoldsRocksData(directory)) return value;
+  rocksdb::DB* opened = nullptr;
+  rocksdb::Options options = MakeOptions(64 * kMiB);
+  options.create_if_missing = false;
+  RETURN_IF_ERROR(FromRocks(rocksdb::DB::OpenForReadOnly(options, directory, &opened)));
+  const std::unique_ptr<rocksdb::DB> db(opened);
+  const std::unique_ptr<rocksdb::Iterator> cursor(db->NewIterator(rocksdb::ReadOptions()));
+  cursor->Seek(key);
+  if (cursor->Valid() && cursor->key() == key) return value = cursor->value().ToString();
+  RETURN_IF_ERROR(FromRocks(cursor->status()));
+  cursor->SeekToFirst();
+  if (cursor->Valid()) return absl::FailedPreconditionError("this is another program's database");
+  return value;
+}
+
+absl::StatusOr<std::unique_ptr<KvStore>> OpenRocksStore(const std::string& directory,
+                                                        uint64_t memory_bytes) {
+  RETURN_IF_ERROR(MakeDirectory(directory));
+  rocksdb::DB* db = nullptr;
+  RETURN_IF_ERROR(FromRocks(rocksdb::DB::Open(MakeOptions(memory_bytes), directory, &db)));
+  return std::make_unique<RocksStore>(db);
+}
+
+}  // namespace redfs::meta
