@@ -51,8 +51,6 @@ TlsContext::TlsContext(const ClusterKey& key) : key_(key), context_(SSL_CTX_new(
   REDFS_CHECK(SSL_CTX_set_ciphersuites(context_, "TLS_AES_128_GCM_SHA256") == 1);
   SSL_CTX_set_psk_client_callback(context_, ClientKey);
   SSL_CTX_set_psk_server_callback(context_, ServerKey);
-  // No certificate is trusted, so a peer cannot offer one in place of the key.
-  SSL_CTX_set_verify(context_, SSL_VERIFY_PEER, nullptr);
   SSL_CTX_set_num_tickets(context_, 0);
   SSL_CTX_set_session_cache_mode(context_, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_mode(context_, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
@@ -69,6 +67,8 @@ Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role,
   tls_.reset(SSL_new(context.get()));
   SSL* tls = tls_.get();
   REDFS_CHECK(tls != nullptr && SSL_set_fd(tls, socket_.get()) == 1);
+  // No certificate is trusted, so a server cannot offer one in place of the key.
+  if (role == Role::kClient) SSL_set_verify(tls, SSL_VERIFY_PEER, nullptr);
   const std::function<int()> negotiate = [&] {
     return role == Role::kClient ? SSL_connect(tls) : SSL_accept(tls);
   };
