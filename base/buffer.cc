@@ -18,6 +18,7 @@ namespace redfs {
 namespace {
 
 Counter memory_waits("memory_waits_total");
+Counter copied_bytes("client_copied_bytes_total");
 
 constexpr std::array<size_t, 4> kPercentAtLevel = {50, 70, 85, 100};
 constexpr Duration kPressurePeriod = std::chrono::milliseconds(10);
@@ -41,6 +42,8 @@ size_t TotalSize(const BufferList& buffers) {
   for (const Buffer& buffer : buffers) total += buffer.size();
   return total;
 }
+
+void CopyPayload(std::string_view from, char* to) { copied_bytes.Add(from.copy(to, from.size())); }
 
 // The memory and its queues. Every buffer keeps it alive.
 class BufferPool::Arena : public std::enable_shared_from_this<Arena> {

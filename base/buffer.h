@@ -41,6 +41,14 @@ class Buffer {
   }
   Buffer From(size_t offset) const { return Slice(offset, size_ - offset); }
 
+  // Grows over `next`, and returns true, if that starts where this ends in the same allocation.
+  bool Absorb(const Buffer& next) {
+    const bool same_owner = !data_.owner_before(next.data_) && !next.data_.owner_before(data_);
+    if (!same_owner || data() + size_ != next.data()) return false;
+    size_ += next.size_;
+    return true;
+  }
+
  private:
   std::shared_ptr<char> data_;
   size_t size_ = 0;
@@ -49,6 +57,9 @@ class Buffer {
 using BufferList = std::vector<Buffer>;
 
 size_t TotalSize(const BufferList& buffers);
+
+// memcpy for file bytes in a client, which counts them in "client_copied_bytes_total".
+void CopyPayload(std::string_view from, char* to);
 
 // How full the pool may be for an allocation to succeed. Whoever holds memory at one level may
 // wait only for a higher one, so a full pool slows its users down but cannot deadlock them.

@@ -30,11 +30,14 @@ absl::Status Annotate(const absl::Status& status, std::string_view context);
 
 // Formats as the message alone.
 template <>
-struct fmt::formatter<absl::Status> : fmt::formatter<fmt::string_view> {
-  auto format(const absl::Status& status, fmt::format_context& context) const {
+struct fmt::formatter<absl::Status> {
+  // NOLINTBEGIN(readability-identifier-naming): fmt's names.
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  static auto format(const absl::Status& status, fmt::format_context& context) {
     const auto text = status.ok() ? absl::string_view("OK") : status.message();
-    return fmt::format_to(context.out(), "{}", fmt::string_view(text.data(), text.size()));
+    return fmt::format_to(context.out(), "{}", std::string_view(text.data(), text.size()));
   }
+  // NOLINTEND(readability-identifier-naming)
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and declarations.

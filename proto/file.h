@@ -52,7 +52,7 @@ struct FileDelta {
   // a closed group that no extent names.
   std::vector<Group> groups;
 
-  // Shards that the writer made and that no committed group ever named, to be deleted.
+  // Shards that the writer made and that no group names any more, to be deleted.
   std::vector<ShardLocation> garbage;
 };
 

@@ -21,8 +21,8 @@ struct Geometry {
   uint32_t m = 2;
   uint32_t unit = kMaxUnitBytes;  // A multiple of the page size.
 
-  uint32_t width() const { return k + m; }
-  uint64_t stripe_bytes() const { return uint64_t{k} * unit; }
+  constexpr uint32_t width() const { return k + m; }
+  constexpr uint64_t stripe_bytes() const { return uint64_t{k} * unit; }
 
   friend bool operator==(const Geometry&, const Geometry&) = default;
 };

@@ -52,7 +52,7 @@ class Service {
 
 // The memory that a caller lends to one call.
 struct Transfer {
-  BufferList send;  // The request's payload: held, not copied, until it has been sent.
+  BufferList send;  // The request's payload: taken, and dropped as soon as it has been sent.
   std::vector<std::span<char>> receive;  // Filled in order by the reply's payload.
   size_t received_bytes = 0;
 };

@@ -60,13 +60,14 @@ TcpConnection::TcpConnection(std::shared_ptr<SecureSocket> socket, Service* serv
 
 Task<absl::StatusOr<std::string>> TcpConnection::Call(MethodId method, std::string message,
                                                       Transfer* transfer) {
-  static const BufferList no_payload;
-  const BufferList& payload = transfer != nullptr ? transfer->send : no_payload;
+  BufferList payload;
+  if (transfer != nullptr) payload.swap(transfer->send);
   CO_RETURN_IF_ERROR(end_);
   CO_RETURN_IF_ERROR(CheckLimits(message, payload));
   PendingCall call{.transfer = transfer};
   calls_[next_call_] = &call;
   Enqueue({.call = next_call_++, .method = method, .kind = FrameKind::kRequest}, message, payload);
+  payload.clear();
   Watch();
   co_await call.finished.Wait();
   REDFS_CHECK(call.result.has_value());

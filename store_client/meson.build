@@ -1,0 +1,11 @@
+store_client_lib = static_library(
+  'store_client',
+  'node_directory.cc',
+  'placement.cc',
+  'store_client.cc',
+  dependencies: [proto_dep, rpc_dep],
+)
+store_client_dep = declare_dependency(
+  link_with: store_client_lib,
+  dependencies: [proto_dep, rpc_dep],
+)

@@ -1,0 +1,184 @@
+// The writing half of OpenFile.
+#include <algorithm>
+
+#include "base/log.h"
+#include "layout/open_file.h"
+
+namespace redfs {
+namespace {
+
+// Leaves the commit itself a second, within the two that are promised.
+constexpr Duration kCommitDelay = std::chrono::seconds(1);
+
+// After this long without a change, a redo tail becomes a short stripe and the delegation goes
+// back.
+constexpr Duration kWriterIdleLimit = std::chrono::seconds(15);
+
+}  // namespace
+
+Task<absl::Status> OpenFile::EnsureWriter() {
+  if (writer_ && writer_->needs_commit()) {
+    CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kTimer));
+  }
+  if (writer_lost_) co_await DropWriter();
+  if (closed_) co_return ClosedError();
+  if (writer_) co_return absl::OkStatus();
+  CO_ASSIGN_OR_RETURN(const Delegation delegation, co_await loop_.AcquireDelegation(inode_));
+  const Mutex::Guard guard = co_await layout_mutex_.Lock();
+  SetState(delegation.state);
+  writer_ = std::make_unique<FileWriter>(loop_, inode_, delegation);
+  idle_timer_.Set(kWriterIdleLimit, [this] { ReleaseWriterSoon(); });
+  co_return absl::OkStatus();
+}
+
+// A file that grows by open, append and close would gain a small group each time. So if it ends in
+// a group that is less than a stripe, those bytes move to the start of the new one.
+Task<> OpenFile::AdoptTail() {
+  const uint64_t end = size();
+  const ByteRange last{end - std::min(end, Geometry{}.stripe_bytes()), end};
+  const absl::Status learnt = co_await Learn(DataVersion{}, last);
+  const std::vector<Extent> extents = committed_.extents().Find(last.from, last.to);
+  if (!learnt.ok() || extents.empty() || extents.back().end() != end) co_return;
+  const Extent tail = extents.back();
+  const std::shared_ptr<const Group> group = committed_.FindGroup(tail.group);
+  if (!group || group->striped_length > 0) co_return;
+
+  const std::optional<Buffer> bytes = loop_.pool().TryAcquire(tail.length, MemoryLevel::kStaging);
+  if (!bytes) co_return;
+  const absl::Status read = co_await ReadOnce(tail.offset, bytes->span());
+  if (read.ok()) writer_->Move(tail.offset, *bytes);
+}
+
+Task<absl::StatusOr<uint64_t>> OpenFile::Write(std::optional<uint64_t> offset, Buffer data,
+                                               uint64_t losses) {
+  const Mutex::Guard guard = co_await change_mutex_.Lock();
+  if (losses != this->losses()) co_return last_loss();
+  CO_RETURN_IF_ERROR(co_await EnsureWriter());
+  const uint64_t start = offset.value_or(size());
+  if (start > kMaxFileBytes || data.size() > kMaxFileBytes - start) co_return ErrnoError(EFBIG);
+  if (!offset) writer_->NoteAppendMode();
+  if (start == size() && !writer_->dirty() && !writer_->stream().has_open_group()) {
+    co_await AdoptTail();
+  }
+  const ByteRange range{start, start + data.size()};
+  absl::Status status = co_await writer_->Write(start, std::move(data));
+  if (!status.ok()) {
+    // The stream has failed, and the commit will give up what was in it.
+    status.Update(co_await Commit(CommitReason::kTimer));
+    co_return status;
+  }
+  if (writer_lost_) co_return absl::AbortedError("the file's delegation was lost");
+  NoteChange(range);
+  co_return start;
+}
+
+Task<absl::Status> OpenFile::Truncate(uint64_t size) {
+  if (size > kMaxFileBytes) co_return ErrnoError(EFBIG);
+  const Mutex::Guard guard = co_await change_mutex_.Lock();
+  CO_RETURN_IF_ERROR(co_await EnsureWriter());
+  const ByteRange changed{std::min(size, this->size()), kMaxFileBytes};
+  writer_->Truncate(size);
+  NoteChange(changed);
+  co_return co_await Commit(CommitReason::kSync);
+}
+
+Task<absl::Status> OpenFile::Reshape(ByteRange hole, uint64_t min_size) {
+  const Mutex::Guard guard = co_await change_mutex_.Lock();
+  CO_RETURN_IF_ERROR(co_await EnsureWriter());
+  hole.to = std::min(hole.to, size());
+  if (hole.empty() && min_size <= size()) co_return absl::OkStatus();
+  if (!hole.empty()) writer_->Punch(hole.from, hole.to);
+  if (min_size > size()) writer_->Truncate(min_size);
+  NoteChange(hole);
+  co_return co_await Commit(CommitReason::kSync);
+}
+
+void OpenFile::NoteChange(ByteRange range) {
+  if (!range.empty()) readahead_.Invalidate(range);
+  Publish();
+  if (commit_timer_.is_set()) return;
+  commit_timer_.Set(kCommitDelay, [this] { background_.Spawn(CommitInBackground()); });
+  idle_timer_.Set(kWriterIdleLimit, [this] { ReleaseWriterSoon(); });
+}
+
+Task<> OpenFile::CommitInBackground() {
+  // A failure is logged, and reaches the handles as a loss.
+  const absl::Status status = co_await Commit(CommitReason::kTimer);
+  status.IgnoreError();
+}
+
+Task<absl::Status> OpenFile::Commit(CommitReason reason) {
+  if (!writer_) co_return absl::OkStatus();
+  const uint64_t losses_before = losses();
+  const Mutex::Guard guard = co_await layout_mutex_.Lock();
+  if (live_writer() != nullptr) {
+    const bool written_once = writer_->write_once() && writer_->is_first_commit();
+    if (reason == CommitReason::kRelease || (reason == CommitReason::kClose && written_once)) {
+      writer_->stream().Finish();
+    }
+    const absl::Status status = co_await SendCommit(reason != CommitReason::kTimer);
+    if (!status.ok()) co_await LoseChanges(status);
+  }
+  if (losses() != losses_before) co_return last_loss();
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> OpenFile::SendCommit(bool requested) {
+  CO_ASSIGN_OR_RETURN(const std::optional<FileDelta> delta,
+                      co_await writer_->BeginCommit(requested));
+  if (delta) {
+    CO_ASSIGN_OR_RETURN(FileState state, co_await loop_.Commit(inode_, writer_->epoch(), *delta));
+    committed_.Apply(*delta, std::move(state));
+    loop_.TrimLayouts();
+  }
+  writer_->EndCommit();
+  Publish();
+  co_return absl::OkStatus();
+}
+
+// The file goes back to its last commit.
+Task<> OpenFile::LoseChanges(absl::Status cause) {
+  writer_lost_ = true;
+  readahead_.Invalidate(kWholeFile);
+  Publish();
+  const int error = ErrnoOf(cause) == ENOSPC ? ENOSPC : EIO;
+  if (writer_->dirty()) {
+    LogError("writes to inode {} are lost: {}", Raw(inode_), cause);
+    const std::lock_guard lock(published_mutex_);
+    last_loss_ = WithErrno(Annotate(cause, "a write was lost"), error);
+    ++losses_;
+  }
+  // Only a lack of space leaves no doubt about what is committed, and a server to tell.
+  const FileDelta delta = co_await writer_->Abandon(committed_.state());
+  if (error == ENOSPC) {
+    absl::StatusOr<FileState> state = co_await loop_.Commit(inode_, writer_->epoch(), delta);
+    if (state.ok()) SetState(*std::move(state));
+  }
+  ReleaseWriterSoon();
+}
+
+void OpenFile::ReleaseWriterSoon() {
+  if (!std::exchange(releasing_, true)) background_.Spawn(ReleaseWriter());
+}
+
+Task<> OpenFile::ReleaseWriter() {
+  const Mutex::Guard guard = co_await change_mutex_.Lock();
+  const absl::Status status = co_await Commit(CommitReason::kRelease);
+  status.IgnoreError();  // Logged, and counted as a loss.
+  co_await DropWriter();
+  releasing_ = false;
+}
+
+Task<> OpenFile::DropWriter() {
+  if (!writer_) co_return;
+  const Mutex::Guard guard = co_await layout_mutex_.Lock();
+  co_await writer_->stream().Stop();
+  writer_.reset();
+  writer_lost_ = false;
+  commit_timer_.Cancel();
+  idle_timer_.Cancel();
+  co_await loop_.ReleaseDelegation(inode_);
+  lingering_.NotifyAll();
+}
+
+}  // namespace redfs

@@ -1,0 +1,90 @@
+// Calls to data nodes, with their checksums, and where new shards may go.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/buffer.h"
+#include "proto/group.h"
+#include "store_client/node_directory.h"
+#include "store_client/placement.h"
+
+namespace redfs {
+
+// Who appends, and for which file.
+struct WriterTag {
+  InodeId inode{};
+  MountId mount{};
+};
+
+struct ShardAppend {
+  ShardLocation location;
+  uint64_t offset = 0;
+  BufferList bytes;
+  std::vector<uint32_t> checksums;  // Of each page touched, from the page's start.
+};
+
+// A run of a shard's bytes, and the memory that it is to be scattered over.
+struct ShardRead {
+  uint64_t offset = 0;
+  uint64_t length = 0;
+  std::vector<std::span<char>> destinations;
+
+  // REQUIRES: `shard_offset` is where the run ends so far, unless it is empty.
+  void Add(uint64_t shard_offset, std::span<char> destination) {
+    if (length == 0) offset = shard_offset;
+    REDFS_CHECK(shard_offset == end());
+    length += destination.size();
+    destinations.push_back(destination);
+  }
+  uint64_t end() const { return offset + length; }
+};
+
+// Belongs to one loop. Each call is one attempt: Unavailable means that another may succeed.
+class StoreClient {
+ public:
+  StoreClient(const TransportOptions& options, NodeDirectory::MapSource source);
+
+  // REQUIRES: the map source has been made to fail, if it could wait for long.
+  Task<> Stop() { return nodes_.Stop(); }
+  bool stopping() const { return nodes_.stopping(); }
+
+  // The id of a new group, or of a redo. The serials that follow it are left for its columns.
+  GroupId NewId();
+
+  // Chooses the devices of a new group, and connects to them.
+  Task<absl::StatusOr<Placement>> Place();
+
+  // Returns once the bytes are durable. Never connects, so appends leave in the order of the calls.
+  Task<absl::Status> Append(WriterTag writer, ShardAppend append);
+
+  // Fetches only the pages that the run touches, and checks them. On an error the destinations hold
+  // rubbish. NotFound or DataLoss: the shard is missing, short or corrupt.
+  Task<absl::Status> Read(ShardLocation location, const ShardRead& read);
+
+  // Whether a call to the device is expected to fail.
+  bool IsSuspect(DeviceId device) { return nodes_.IsSuspect(device); }
+
+ private:
+  // Keeps new groups off a device that refused an append, for a while.
+  struct Shunned {
+    DeviceState state = DeviceState::kUsable;
+    Instant until;
+  };
+
+  absl::StatusOr<Placement> Choose();
+  bool IsFullWidth(const absl::StatusOr<Placement>& placement) const;
+  Task<> LookForMoreDevices();
+  Task<absl::Status> ConnectTo(DeviceId device);
+
+  NodeDirectory nodes_;
+  GroupId last_id_;
+  std::mt19937_64 random_;
+  absl::flat_hash_map<DeviceId, Shunned> shunned_;
+  Instant last_damage_logged_;
+};
+
+}  // namespace redfs
