@@ -72,6 +72,7 @@ struct Pair {
     return socket;
   }
 
+  Loop& loop = TestLoop();
   TransportOptions options{.key = ClusterKey::Generate(), .silence_limit = milliseconds(1200)};
   TlsContext tls{options.key};
   std::unique_ptr<BufferPool> pool = Must(BufferPool::Create(BufferPool::kMinBudgetBytes));

@@ -1,0 +1,71 @@
+// Real servers in the test's own process, on real files and TCP, and file systems on them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/metrics.h"
+#include "layout/file_system.h"
+#include "server/meta/meta_server.h"
+#include "server/store/store_server.h"
+#include "tests/support/support.h"
+
+namespace redfs::testing {
+
+using File = std::shared_ptr<FileHandle>;
+
+class Cluster {
+ public:
+  explicit Cluster(size_t nodes = 6, uint64_t node_bytes = 1 * kGiB);
+  Cluster(const Cluster&) = delete;
+  Cluster& operator=(const Cluster&) = delete;
+  ~Cluster();
+
+  // A further client. The first is `fs()`.
+  FileSystem& Mount(FileSystemOptions options = {});
+  FileSystem& fs() { return mounts_.empty() ? Mount() : *mounts_.front(); }
+
+  void StopNode(size_t node);
+  void StartNode(size_t node);
+  std::string DevicePath(size_t node) const;
+
+  File Create(const std::string& name) { return Create(fs(), name); }
+  static File Create(FileSystem& mount, const std::string& name);
+  static File Open(FileSystem& mount, InodeId inode, OpenMode mode = {true, true});
+
+  LayoutRange Layout(const File& file);
+  uint64_t UsedBytes();
+
+ private:
+  ClusterMap Map();
+
+  Loop& loop_ = TestLoop();
+  TempDirectory directory_;
+  const TransportOptions transport_{.key = ClusterKey::Generate()};
+  const uint64_t node_bytes_;
+  std::unique_ptr<MetaServer> meta_;
+  std::vector<std::unique_ptr<StoreServer>> nodes_;
+  std::vector<std::unique_ptr<FileSystem>> mounts_;
+};
+
+// In calls of 1 MiB.
+absl::Status TryWrite(const File& file, uint64_t offset, std::string_view bytes);
+void Write(const File& file, uint64_t offset, std::string_view bytes);
+std::string Read(const File& file, uint64_t offset, size_t size);
+
+// Compares without printing megabytes.
+void RequireSame(std::string_view actual, std::string_view expected);
+
+// How much a counter has grown since this was made.
+class Growth {
+ public:
+  explicit Growth(const char* counter) : counter_(counter), start_(Counter::ValueOf(counter)) {}
+  uint64_t operator()() const { return Counter::ValueOf(counter_) - start_; }
+
+ private:
+  const char* counter_;
+  uint64_t start_;
+};
+
+}  // namespace redfs::testing
