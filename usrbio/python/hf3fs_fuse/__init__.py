@@ -1,0 +1,1 @@
+"""The Python helpers of DeepSeek's 3FS, served by RedFS."""
