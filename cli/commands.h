@@ -73,4 +73,18 @@ struct StatsCommand {
   absl::Status Run() const;
 };
 
+struct BenchCommand {
+  std::string path;
+  std::vector<std::string> loads;  // All, if empty.
+  std::string through;             // Both, if empty.
+  std::string size = "1G";
+  std::string time = "5";
+  std::string files = "2000";
+  std::string jobs = "16";
+  std::string depth = "256";
+  bool json = false;
+
+  absl::Status Run() const;
+};
+
 }  // namespace redfs

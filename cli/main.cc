@@ -168,6 +168,33 @@ void AddStats(CommandLine& line) {
   AddJsonFlag(app, stats.json);
 }
 
+void AddBench(CommandLine& line) {
+  CLI::App& app =
+      AddCommand(line, "bench", "Measure a mount through FUSE and through rings",
+                 R"(Loads: seq-write, seq-read, rand-write-4k, rand-read-4k, rand-read-128k,
+small-write, small-read
+
+Examples:
+  redfs bench /mnt
+  redfs bench /mnt --load rand-read-4k --size 8G --time 30 --json)");
+  auto& bench = line.Bind<BenchCommand>(app);
+  AddPositional(app, "MOUNT", bench.path, "A writable folder on a RedFS mount, or a file to read");
+  app.add_option("--load", bench.loads, "Run only these loads")
+      ->type_name("LIST")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  const auto add = [&](const char* flag, const char* type, std::string& target, const char* help) {
+    app.add_option(flag, target, help)->type_name(type)->capture_default_str();
+  };
+  add("--through", "fuse|ring", bench.through, "Use only this interface");
+  add("--size", "SIZE", bench.size, "Size of the large file");
+  add("--time", "TIME", bench.time, "Length of each random load");
+  add("--files", "N", bench.files, "Small files, of 108 KiB each");
+  add("--jobs", "N", bench.jobs, "Threads for small files, and for random loads through FUSE");
+  add("--depth", "N", bench.depth, "Ring requests in flight, up to 16 MiB");
+  AddJsonFlag(app, bench.json);
+}
+
 void AddServers(CommandLine& line) {
   CLI::App& meta = AddCommand(line, "meta", "Run a metadata server in the foreground",
                               R"(Example of CONFIG:
@@ -200,6 +227,7 @@ int RunRedfs(int argc, char** argv) {
   AddStatus(line);
   AddLayout(line);
   AddStats(line);
+  AddBench(line);
   AddServers(line);
   return line.Run(argc, argv);
 }

@@ -5,12 +5,16 @@ cli_deps = [
   get_variable('meta_server_dep', disabler()),
   rpc_dep,
   get_variable('store_server_dep', disabler()),
+  usrbio_dep,
+  usrbio_job_dep,
   dependency('tomlplusplus'),
 ]
 
 cli_lib = static_library(
   'cli',
   'ask_cluster.cc',
+  'bench.cc',
+  'bench_load.cc',
   'config.cc',
   'config_table.cc',
   'down.cc',

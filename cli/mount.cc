@@ -16,6 +16,7 @@
 #include "cli/mount_settings.h"
 #include "cli/process.h"
 #include "cli/values.h"
+#include "usrbio/service.h"
 
 namespace redfs {
 namespace {
@@ -92,12 +93,16 @@ class MountDaemon {
     }
 
     mount_ = mount->get();
+    const auto rings = usrbio::Service::Start(*file_system, mount_->page_cache());
+    mount_->SetControlHandler(rings.get());
     absl::Status status = stop_requested_ ? absl::CancelledError("interrupted") : on_mounted();
     if (status.ok()) {
       LogInfo("mounted {} on {}", plan_.cluster.source, plan_.path);
       co_await mount_->WaitUntilUnmounted();
     }
+    rings->Close();
     status.Update(co_await mount_->Stop());
+    co_await rings->Join();
     mount_ = nullptr;
     if (status.ok()) LogInfo("unmounted {}", plan_.path);
     co_return status;

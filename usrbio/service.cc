@@ -19,6 +19,11 @@
 namespace redfs::usrbio {
 namespace {
 
+// Passing one of these, or half of the machine's memory, is EDQUOT.
+constexpr uint32_t kRingsPerUser = 1024;
+constexpr uint32_t kMappingsPerUser = 8192;  // Rings and buffers together.
+constexpr uint32_t kMappings = 32768;        // Of all users: half of what Linux allows a process.
+
 constexpr int kHelperThreads = 2;
 constexpr Duration kProcessCheckInterval = std::chrono::seconds(2);
 
@@ -28,12 +33,8 @@ Caller CallerOf(const ControlRequest& request) { return {.pid = request.pid, .ui
 
 class RingService final : public Service {
  public:
-  RingService(FileSystem& file_system, PageCache& page_cache, Limits limits)
-      : file_system_(file_system), page_cache_(page_cache), limits_(limits) {
-    if (limits_.bytes_per_user == 0) {
-      limits_.bytes_per_user = sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE);
-    }
-  }
+  RingService(FileSystem& file_system, PageCache& page_cache)
+      : file_system_(file_system), page_cache_(page_cache) {}
 
   Task<absl::StatusOr<std::string>> Control(ControlRequest request) override {
     switch (request.command) {
@@ -180,7 +181,7 @@ class RingService final : public Service {
       co_return ErrnoError(EINVAL);
     }
     User& user = users_[request.uid];
-    if (user.rings >= limits_.rings_per_user) co_return ErrnoError(EDQUOT);
+    if (user.rings >= kRingsPerUser) co_return ErrnoError(EDQUOT);
     message.ring = RingId{++rings_made_};
     auto ring = std::make_shared<Ring>(user, std::move(memory), message, notifier_);
     open->rings[message.ring] = ring;
@@ -276,8 +277,8 @@ class RingService final : public Service {
     absl::StatusOr<std::unique_ptr<SharedMemory>> mapped;
     std::function<void()> work = [&] {
       const absl::StatusOr<Fd> located = locate();
-      mapped = located.ok() ? SharedMemory::Map(caller, *located, limits_.bytes_per_user)
-                            : located.status();
+      mapped =
+          located.ok() ? SharedMemory::Map(caller, *located, bytes_per_user_) : located.status();
     };
     co_await RunOnHelper(std::move(work));
     CO_RETURN_IF_ERROR(mapped.status());
@@ -294,8 +295,8 @@ class RingService final : public Service {
     };
     std::shared_ptr<const SharedMemory> memory(mapped->release(), unmap);
     if (closed_) co_return ErrnoError(ENOTCONN);
-    if (mappings_ > limits_.mappings || user.mappings > limits_.mappings_per_user ||
-        user.mapped_bytes > limits_.bytes_per_user) {
+    if (mappings_ > kMappings || user.mappings > kMappingsPerUser ||
+        user.mapped_bytes > bytes_per_user_) {
       co_return ErrnoError(EDQUOT);
     }
     co_return memory;
@@ -323,7 +324,7 @@ class RingService final : public Service {
 
   FileSystem& file_system_;
   PageCache& page_cache_;
-  Limits limits_;
+  const uint64_t bytes_per_user_ = sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE);
 
   // For whatever touches a job's files, and so may block.
   WorkerPool helpers_{"usrbio", kHelperThreads};
@@ -342,9 +343,8 @@ class RingService final : public Service {
 
 }  // namespace
 
-std::unique_ptr<Service> Service::Start(FileSystem& file_system, PageCache& page_cache,
-                                        Limits limits) {
-  return std::make_unique<RingService>(file_system, page_cache, limits);
+std::unique_ptr<Service> Service::Start(FileSystem& file_system, PageCache& page_cache) {
+  return std::make_unique<RingService>(file_system, page_cache);
 }
 
 }  // namespace redfs::usrbio

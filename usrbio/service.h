@@ -1,7 +1,6 @@
 // The daemon's side of USRBIO: the rings, buffers and files that jobs have registered with a mount.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
 #include "base/task.h"
@@ -9,14 +8,6 @@
 #include "layout/front_end.h"
 
 namespace redfs::usrbio {
-
-// A request that would pass one of these fails with EDQUOT.
-struct Limits {
-  uint32_t rings_per_user = 1024;
-  uint32_t mappings_per_user = 8192;  // Rings and buffers together.
-  uint64_t bytes_per_user = 0;        // Of rings and buffers; 0 is half of the machine's memory.
-  uint32_t mappings = 32768;          // Of all users: half of what Linux allows a process.
-};
 
 // Belongs to the FileSystem's loop.
 //
@@ -29,8 +20,7 @@ struct Limits {
 class Service : public ControlHandler {
  public:
   // Starts threads. The arguments must live until Join() has ended.
-  static std::unique_ptr<Service> Start(FileSystem& file_system, PageCache& page_cache,
-                                        Limits limits = {});
+  static std::unique_ptr<Service> Start(FileSystem& file_system, PageCache& page_cache);
 
   virtual ~Service() = default;
 
