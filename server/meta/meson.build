@@ -13,6 +13,7 @@ meta_server_lib = static_library(
   'namespace_service.cc',
   'node_table.cc',
   'posix_acl.cc',
+  'prewritten_log.cc',
   'reaper.cc',
   'rocks_store.cc',
   'sessions.cc',

@@ -204,7 +204,8 @@ class Server final : public MetaServer, public Service {
     CO_RETURN_IF_ERROR(locks_.Reclaim(mount, request, reply));
     CO_ASSIGN_OR_RETURN(const auto lost, co_await delegations_.Reclaim(*caller, request));
     for (const InodeId inode : lost) reply.add_lost_delegations(Raw(inode));
-    CO_RETURN_IF_ERROR(co_await sessions_.Store(*caller));
+    CO_RETURN_IF_ERROR(co_await sessions_.Store(*caller->session));
+    CO_RETURN_IF_ERROR(caller->CheckCurrent());
     sessions_.NoteReclaimed(mount);
     reply.set_store(store_id_);
     reply.set_lease_ms(std::chrono::floor<std::chrono::milliseconds>(options_.lease).count());

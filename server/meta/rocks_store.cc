@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/threads.h"
+#include "server/meta/prewritten_log.h"
 
 namespace redfs::meta {
 namespace {
@@ -211,7 +212,8 @@ class RocksTransaction final : public Transaction {
 
 class RocksStore final : public KvStore {
  public:
-  explicit RocksStore(rocksdb::DB* db) : db_(db), commits_(*db) {}
+  RocksStore(std::shared_ptr<void> log, rocksdb::DB* db)
+      : log_(std::move(log)), db_(db), commits_(*db) {}
 
   std::unique_ptr<Transaction> Begin() override {
     return std::make_unique<RocksTransaction>(*db_, commits_, running_);
@@ -222,6 +224,7 @@ class RocksStore final : public KvStore {
   }
 
  private:
+  std::shared_ptr<void> log_;
   std::unique_ptr<rocksdb::DB> db_;
   GroupCommit commits_;
   bool running_ = false;  // A transaction has begun and not reached Finish().
@@ -251,8 +254,10 @@ absl::StatusOr<std::unique_ptr<KvStore>> OpenRocksStore(const std::string& direc
                                                         uint64_t memory_bytes) {
   RETURN_IF_ERROR(MakeDirectory(directory));
   rocksdb::DB* db = nullptr;
-  RETURN_IF_ERROR(FromRocks(rocksdb::DB::Open(MakeOptions(memory_bytes), directory, &db)));
-  return std::make_unique<RocksStore>(db);
+  rocksdb::Options options = MakeOptions(memory_bytes);
+  std::shared_ptr<void> log = UsePrewrittenLog(options);
+  RETURN_IF_ERROR(FromRocks(rocksdb::DB::Open(options, directory, &db)));
+  return std::make_unique<RocksStore>(std::move(log), db);
 }
 
 }  // namespace redfs::meta

@@ -54,11 +54,13 @@ Task<absl::Status> Sessions::Load() {
     session->io_timeout = milliseconds(record.io_timeout_ms());
     session->expires_at = Clock::now() + milliseconds(record.lease_ms());
     grace_ends_at_ = std::max(grace_ends_at_, session->expires_at);
+    session->stored_as_live = record.lease_ms() > 0;
+    if (session->stored_as_live) awaited_.insert(id);
     sessions_.emplace(id, std::move(session));
     absent_.insert(id);
   }
   std::ranges::sort(fenced_, {}, &FencedMount::at);
-  if (!absent_.empty()) LogInfo("changes wait until {} mounts are back or expire", absent_.size());
+  if (in_grace()) LogInfo("changes wait until {} mounts are back or expire", awaited_.size());
   co_return absl::OkStatus();
 }
 
@@ -96,12 +98,13 @@ absl::StatusOr<std::optional<Caller>> Sessions::Attach(const wire::AttachRequest
   return Caller{session, std::move(connection)};
 }
 
-Task<absl::Status> Sessions::Store(const Caller& caller) {
-  CO_RETURN_IF_ERROR(caller.CheckCurrent());
+Task<absl::Status> Sessions::Store(Session& session) {
+  if (session.state != Session::State::kLive) co_return absl::OkStatus();
+  session.stored_as_live = !session.expired();
   wire::MountRecord record;
-  record.set_lease_ms(std::chrono::ceil<milliseconds>(lease_).count());
-  record.set_io_timeout_ms(std::chrono::ceil<milliseconds>(caller.session->io_timeout).count());
-  co_return co_await PutOnce(store_, keys::Mount(caller.mount()), record.SerializeAsString());
+  if (session.stored_as_live) record.set_lease_ms(std::chrono::ceil<milliseconds>(lease_).count());
+  record.set_io_timeout_ms(std::chrono::ceil<milliseconds>(session.io_timeout).count());
+  co_return co_await PutOnce(store_, keys::Mount(session.id), record.SerializeAsString());
 }
 
 void Sessions::Detach(const Connection& connection) {
@@ -129,7 +132,8 @@ Task<> Sessions::AwaitGraceEnd() {
 }
 
 void Sessions::NoteReclaimed(MountId mount) {
-  if (absent_.erase(mount) > 0 && absent_.empty()) grace_changed_.NotifyAll();
+  awaited_.erase(mount);
+  if (absent_.erase(mount) > 0 && awaited_.empty()) grace_changed_.NotifyAll();
 }
 
 Task<absl::Status> Sessions::FenceAbsent() {
@@ -213,16 +217,17 @@ Task<absl::Status> Sessions::StoreEnd(MountId mount, bool fence) {
 }
 
 Task<absl::Status> Sessions::Sweep() {
-  const auto is_gone = [](const Session& session) {
-    return session.time_left() + session.io_timeout < Duration::zero();
-  };
-  std::vector<std::shared_ptr<Session>> gone;
+  std::vector<std::shared_ptr<Session>> expired;
   for (const auto& entry : sessions_) {
-    if (is_gone(*entry.second)) gone.push_back(entry.second);
+    if (entry.second->expired()) expired.push_back(entry.second);
   }
-  for (const std::shared_ptr<Session>& session : gone) {
-    if (!is_gone(*session)) continue;
-    CO_RETURN_IF_ERROR(co_await Fence(session, "it has been gone for its io_timeout"));
+  for (const std::shared_ptr<Session>& session : expired) {
+    if (session->time_left() + session->io_timeout < Duration::zero()) {
+      CO_RETURN_IF_ERROR(co_await Fence(session, "it has been gone for its io_timeout"));
+    } else if (session->expired() && session->stored_as_live) {
+      Disconnect(*session);  // So that it cannot renew without being stored as live again.
+      CO_RETURN_IF_ERROR(co_await Store(*session));
+    }
   }
 
   const int64_t oldest = Timestamp::Now().seconds - kFenceSeconds;

@@ -27,7 +27,8 @@ struct Session {
   Duration io_timeout{};
   Instant expires_at;
   std::shared_ptr<Connection> connection;  // Null between connections.
-  uint64_t attempt = 0;                    // Differs for each connection.
+  bool stored_as_live = false;
+  uint64_t attempt = 0;  // Differs for each connection.
   absl::flat_hash_set<uint32_t> busy_slots;
   Condition changed;  // Also notified when the mount answers a recall or returns a delegation.
 
@@ -62,7 +63,7 @@ class Sessions {
   absl::StatusOr<std::optional<Caller>> Attach(const wire::AttachRequest& request,
                                                std::shared_ptr<Connection> connection);
   // Makes the lease durable, which it must be before the mount hears of it.
-  Task<absl::Status> Store(const Caller& caller);
+  Task<absl::Status> Store(Session& session);
   void Detach(const Connection& connection);
   void Renew(Session& session) const { session.expires_at = Clock::now() + lease_; }
 
@@ -72,7 +73,7 @@ class Sessions {
 
   // After a restart nobody knows what the mounts cache or hold until each has said so, or its
   // lease has run out. Nothing may be granted or changed meanwhile.
-  bool in_grace() const { return !absent_.empty() && Clock::now() < grace_ends_at_; }
+  bool in_grace() const { return !awaited_.empty() && Clock::now() < grace_ends_at_; }
   Task<> AwaitGraceEnd();
   void NoteReclaimed(MountId mount);
   // Fences those that missed the grace period, since any of them may hold any lock.
@@ -86,7 +87,8 @@ class Sessions {
 
   Task<absl::Status> Leave(std::shared_ptr<Session> session);
   Task<absl::Status> Fence(std::shared_ptr<Session> session, std::string reason);
-  // Fences the mounts that have been gone for their io_timeout, and forgets old fences.
+  // Stores expiries, fences the mounts that have been gone for their io_timeout, and forgets old
+  // fences.
   Task<absl::Status> Sweep();
 
   std::vector<MountId> Fenced() const;
@@ -113,8 +115,9 @@ class Sessions {
   const std::function<void(MountId)> on_ended_;
   absl::flat_hash_map<MountId, std::shared_ptr<Session>> sessions_;
   absl::flat_hash_map<const Connection*, std::shared_ptr<Session>> by_connection_;
-  std::deque<FencedMount> fenced_;  // Oldest first.
-  absl::flat_hash_set<MountId> absent_;
+  std::deque<FencedMount> fenced_;        // Oldest first.
+  absl::flat_hash_set<MountId> absent_;   // From the last run, and not yet back.
+  absl::flat_hash_set<MountId> awaited_;  // Those of them whose leases were live.
   Instant grace_ends_at_;
   Condition grace_changed_;
   bool stopping_ = false;

@@ -128,6 +128,37 @@ TEST_CASE("a deleted file and a mount that has left leave no key behind") {
                              keys::Inode(kept), keys::Totals(), keys::Identity()});
 }
 
+TEST_CASE("recovery from a power cut keeps a prefix of the transactions") {
+  constexpr size_t kRecordBytes = 16 * kKiB;  // Two fill a block of RocksDB's log.
+  constexpr size_t kRecordOverhead = 24;
+  const TempDirectory directory;
+  const std::string live = directory.path() + "/live";
+  const std::string cut = directory.path() + "/cut";
+  TestLoop();
+  const auto store = Must(meta::OpenRocksStore(live, 32 * kMiB));
+  for (const char* key : {"a", "b", "c"}) {
+    Must(Await(meta::PutOnce(*store, key, std::string(kRecordBytes - kRecordOverhead, 'v'))));
+  }
+  std::filesystem::copy(live, cut);
+  std::string log;
+  for (const auto& entry : std::filesystem::directory_iterator(cut)) {
+    if (entry.path().extension() == ".log") log = entry.path();
+  }
+  CHECK(std::filesystem::file_size(log) > 4 * kRecordBytes);
+
+  size_t survivors = 3;
+  SECTION("all of them, if nothing was lost") {}
+  SECTION("none after a record that was lost") {
+    std::fstream(log).seekp(kRecordBytes) << std::string(kRecordBytes, '\0');
+    survivors = 1;
+  }
+  for (int start = 0; start < 2; ++start) {
+    const auto recovered = Must(meta::OpenRocksStore(cut, 32 * kMiB));
+    CHECK(Must(Await(meta::ScanOnce(*recovered, {"a", "z"}, 10))).size() == survivors + start);
+    Must(Await(meta::PutOnce(*recovered, "later", "x")));
+  }
+}
+
 TEST_CASE("a read waits for the sync of what it has seen, and for no other") {
   const TempDirectory directory;
   TestLoop();

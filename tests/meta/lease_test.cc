@@ -234,6 +234,22 @@ TEST_CASE("after a restart, changes wait until every mount is back") {
   Must(create.Get());
 }
 
+TEST_CASE("a restart does not wait for a mount whose lease had expired") {
+  Rig rig(kShortLease);
+  RawPeer silent = rig.Connect();
+  silent.Attach(kRawMount, 1);
+  AwaitCondition([&] { return silent.closed(); });
+  rig.Restart();
+
+  // Nothing is granted during a grace period.
+  MetaClient& mount = rig.Mount();
+  RoundTrips trips;
+  Stat(mount, kRootInode);
+  Stat(mount, kRootInode);
+  CHECK(trips.Take() == 1);
+  CHECK_FALSE(rig.Connect().Attach(kRawMount, 2).fenced());
+}
+
 TEST_CASE("calls fail after io_timeout, or when the mount stops") {
   Rig rig;
   MetaClient& impatient = rig.Mount({.io_timeout = std::chrono::milliseconds(50)});

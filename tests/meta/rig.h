@@ -35,6 +35,7 @@ class RawPeer {
   // Attempt 1 takes out a new lease.
   wire::AttachReply Attach(MountId mount, uint64_t attempt, wire::AttachRequest claims = {});
   void Close() { connection_->Close(); }
+  bool closed() const { return connection_->closed(); }
 
  private:
   std::shared_ptr<Connection> connection_;
