@@ -265,7 +265,10 @@ void Appender::Record(const Pending& pending, bool defer_body, IndexBatch& batch
   Shard& shard = pending.shard;
   ShardRecord& record = shard.record;
   REDFS_CHECK(record.length == append.offset);
-  if (record.length == 0) record = {append.inode, append.writer};
+  if (record.length == 0) {
+    record.inode = append.inode;
+    record.writer = append.writer;
+  }
 
   if (!pending.head.empty()) {
     parts_.deferred.Put(record.extents.back().end() - 1, pending.head, batch);

@@ -41,6 +41,14 @@ void Shard::ExtendChecksums(uint64_t first_page, std::span<const uint32_t> added
   }
 }
 
+void Shard::Clear() {
+  record.length = 0;
+  record.extents.clear();
+  checksums.clear();
+  durable_length = 0;
+  durable_last_checksum.reset();
+}
+
 ShardCache::Pinned ShardCache::Pin(ShardId id) {
   const auto [found, is_new] = positions_.try_emplace(id);
   Position& position = found->second;

@@ -33,6 +33,9 @@ struct Shard {
   // Sets the checksums from the record's last, or next, page on. REQUIRES: that one is loaded.
   void ExtendChecksums(uint64_t first_page, std::span<const uint32_t> added);
 
+  // Makes it a shard that does not exist.
+  void Clear();
+
   ShardId id;
   bool loaded = false;
   bool deleting = false;

@@ -99,7 +99,7 @@ Task<absl::Status> ShardStore::Erase(std::span<const ShardCache::Pinned> shards)
   for (const ShardCache::Pinned& shard : shards) {
     if (shard->record.length == 0) continue;
     if (status.ok()) space_.Free(shard->id, shard->record.extents);
-    *shard = {.id = shard->id, .loaded = true};
+    shard->Clear();
     ++deleted_shards_;
   }
   co_return status;

@@ -14,7 +14,8 @@ namespace redfs::store {
 struct ShardStoreOptions {
   size_t cache_bytes = 32 * kMiB;
   size_t deferred_budget_bytes = 8 * kMiB;
-  // New pages are deferred while all the appends in flight come to no more than this.
+  // New pages are deferred while all the appends in flight come to no more than this. That saves
+  // a waiting writer a device flush, but costs copies that a stream cannot afford.
   uint64_t deferred_limit_bytes = 64 * kKiB;
   Duration write_back_delay = std::chrono::seconds(1);
   // Space that lies unused for a whole period goes back to the host.
