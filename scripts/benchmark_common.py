@@ -1,0 +1,108 @@
+"""What the parts of scripts/benchmark share: clusters, fio and processor time."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+REDFS = ROOT / os.environ.get("REDFS_BUILD", "build") / "redfs"
+MIB = 1 << 20
+GIB = 1 << 30
+STREAM = ["--ioengine=psync", "--bs=1M", "--fallocate=none"]
+
+Figures = dict[str, float]
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> str:
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def process_seconds(pids: list[int]) -> float:
+    """Processor time so far. The clock's id is the one that clock_getcpuclockid(3) gives."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def machine_seconds() -> float:
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def fio(folder: Path, direction: str, size: int, load: list[str],
+        watched: dict[str, list[int]]) -> Figures:
+    """Moves `size` bytes of one file. A write's time includes its final fsync."""
+    def seconds() -> Figures:
+        used = {name: process_seconds(pids) for name, pids in watched.items()}
+        return {"machine": machine_seconds(), **used}
+
+    before = seconds()
+    output = run("fio", "--name=stream", "--filename=stream", f"--rw={direction}", f"--size={size}",
+                 "--end_fsync=1", "--output-format=json", *load, cwd=folder)
+    after = seconds()
+    job = json.loads(output[output.index("{"):])["jobs"][0]
+    moved = job[direction]["io_bytes"]
+    milliseconds = max(job[direction]["runtime"], job["job_runtime"], 1)
+    cpu = {f"{name}_cpu_s_per_gib": (after[name] - before[name]) * GIB / moved for name in before}
+    return {"mib_per_s": moved / MIB * 1000 / milliseconds, **cpu}
+
+
+class Cluster:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / "mnt"
+        self.daemon = 0
+
+    def mount(self) -> None:
+        self.path.mkdir(exist_ok=True)
+        run(REDFS, "mount", self.folder / "cluster.toml", self.path)
+        self.daemon = json.loads(run(REDFS, "stats", self.path, "--json"))["pid"]
+
+    def unmount(self) -> None:
+        """Returns once the daemon has gone, and its caches with it."""
+        subprocess.run(["fusermount3", "-uzq", self.path])
+        if self.daemon:
+            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(self.daemon)) as pidfd:
+                select.select([pidfd], [], [], 60)
+        self.daemon = 0
+
+    def processes(self) -> dict[str, list[int]]:
+        servers = [int(file.read_text()) for file in self.folder.glob("*/pid")]
+        return {"daemon": [self.daemon], "servers": servers}
+
+    def stream(self, direction: str, size: int) -> Figures:
+        return fio(self.path, direction, size, STREAM, self.processes())
+
+
+@contextlib.contextmanager
+def new_cluster(scratch: Path) -> Iterator[Cluster]:
+    cluster = Cluster(scratch / "cluster")
+    try:
+        run(REDFS, "up", cluster.folder)
+        cluster.mount()
+        yield cluster
+    finally:
+        cluster.unmount()
+        if (cluster.folder / "cluster.toml").exists():
+            run(REDFS, "down", cluster.folder, "--force")
+            shutil.rmtree(cluster.folder)
+        os.sync()  # So that freeing the space does not slow the next measurement.
+
+
+def medians(samples: list[Figures]) -> Figures:
+    rates = [sample["mib_per_s"] for sample in samples]
+    middle = {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
+    return {**middle, "min_mib_per_s": min(rates), "max_mib_per_s": max(rates)}
