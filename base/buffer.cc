@@ -111,7 +111,7 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
 
   std::optional<Buffer> Take(size_t size, size_t level) {
     const uint32_t order = OrderOf(size);
-    if (used_bytes() + BytesOf(order) > bytes_ / 100 * kPercentAtLevel[level]) return std::nullopt;
+    if (used_bytes() + BytesOf(order) > bytes_ * kPercentAtLevel[level] / 100) return std::nullopt;
     const std::optional<uint32_t> page = pages_.Allocate(order);
     if (!page) return std::nullopt;
     used_bytes_.store(used_bytes() + BytesOf(order), std::memory_order_relaxed);
