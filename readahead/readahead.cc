@@ -84,12 +84,13 @@ std::vector<Readahead::SlicePtr> Readahead::Overlapping(ByteRange range) const {
 
 std::vector<ByteRange> Readahead::Gaps(ByteRange range) const {
   std::vector<ByteRange> gaps;
-  for (auto entry = slices_.upper_bound(range.from); !range.empty(); ++entry) {
-    const ByteRange next =
-        entry != slices_.end() ? entry->second->range : ByteRange{range.to, range.to};
-    if (next.from > range.from) gaps.push_back({range.from, std::min(next.from, range.to)});
+  for (auto entry = slices_.upper_bound(range.from);
+       entry != slices_.end() && entry->second->range.from < range.to; ++entry) {
+    const ByteRange& next = entry->second->range;
+    if (next.from > range.from) gaps.push_back({range.from, next.from});
     range.from = next.to;
   }
+  if (!range.empty()) gaps.push_back(range);
   return gaps;
 }
 
