@@ -99,17 +99,17 @@ class Server final : public MetaServer, public Service {
       case wire::META_RETURN:
         return ForMount(std::move(request), *this, &Server::Return);
       case wire::META_LOOKUP:
-        return ForMount(std::move(request), namespace_, &NamespaceService::Lookup);
+        return ForMount(std::move(request), tree_, &NamespaceService::Lookup);
       case wire::META_GET_INODE:
-        return ForMount(std::move(request), namespace_, &NamespaceService::GetInode);
+        return ForMount(std::move(request), tree_, &NamespaceService::GetInode);
       case wire::META_LIST:
-        return ForMount(std::move(request), namespace_, &NamespaceService::List);
+        return ForMount(std::move(request), tree_, &NamespaceService::List);
       case wire::META_GET_XATTR:
-        return ForMount(std::move(request), namespace_, &NamespaceService::GetXattr);
+        return ForMount(std::move(request), tree_, &NamespaceService::GetXattr);
       case wire::META_LAYOUT:
-        return ForMount(std::move(request), namespace_, &NamespaceService::GetLayout);
+        return ForMount(std::move(request), tree_, &NamespaceService::GetLayout);
       case wire::META_CHANGE:
-        return ForMount(std::move(request), namespace_, &NamespaceService::Change);
+        return ForMount(std::move(request), tree_, &NamespaceService::Change);
       case wire::META_DELEGATE:
         return ForMount(std::move(request), delegations_, &Delegations::Acquire);
       case wire::META_COMMIT:
@@ -266,7 +266,7 @@ class Server final : public MetaServer, public Service {
   Delegations delegations_{*store_, *store_, sessions_, grants_, dead_shards_};
   LockTable locks_{sessions_};
   Reaper reaper_{*store_, *store_, sessions_, grants_, delegations_, dead_shards_};
-  NamespaceService namespace_{*store_, *store_, sessions_, grants_, delegations_, reaper_};
+  NamespaceService tree_{*store_, *store_, sessions_, grants_, delegations_, reaper_};
   const std::unique_ptr<Transport> transport_ = Transport::Tcp(options_.transport, nullptr);
   Address address_;
   TaskScope sweeper_;

@@ -205,6 +205,7 @@ Task<absl::Status> Sessions::StoreEnd(MountId mount, bool fence) {
   CO_ASSIGN_OR_RETURN(auto results, co_await ScanOnce(store_, keys::ResultsOf(mount), SIZE_MAX));
   std::vector<KeyValue> puts;
   std::vector<std::string> deletes;
+  deletes.reserve(results.size() + 1);
   for (KeyValue& result : results) deletes.push_back(std::move(result.key));
   if (fence) {
     wire::MountRecord record;

@@ -239,6 +239,7 @@ TEST_CASE("a restart does not wait for a mount whose lease had expired") {
   RawPeer silent = rig.Connect();
   silent.Attach(kRawMount, 1);
   AwaitCondition([&] { return silent.closed(); });
+  rig.options().lease = std::chrono::minutes(1);
   rig.Restart();
 
   // Nothing is granted during a grace period.

@@ -108,9 +108,9 @@ class TreeExerciser {
         break;
       }
       case 3: {
-        auto call =
-            is_directory ? client.RemoveDirectory(directory, name) : client.Unlink(directory, name);
-        REQUIRE(Errno(std::move(call)) == model_.Remove(directory, name, is_directory));
+        const int error = is_directory ? Errno(client.RemoveDirectory(directory, name))
+                                       : Errno(client.Unlink(directory, name));
+        REQUIRE(error == model_.Remove(directory, name, is_directory));
         break;
       }
       case 4: {
