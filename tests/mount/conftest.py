@@ -167,3 +167,14 @@ def folder(shared_mount):
     path = Path(tempfile.mkdtemp(prefix="", dir=shared_mount.path))
     path.chmod(0o755)
     return path
+
+
+@pytest.fixture(scope="module")
+def _second_mount(shared_cluster):
+    return shared_cluster.mount()
+
+
+@pytest.fixture
+def mount_pair(shared_mount, _second_mount):
+    """`shared_mount`, and another mount of the same cluster."""
+    return shared_mount, _second_mount if _second_mount.mounted else _second_mount.mount()
