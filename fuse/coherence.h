@@ -24,7 +24,7 @@ class Coherence final : public KernelCache, public PageCache {
 
   Task<> InvalidateName(InodeId directory, std::string name) override;
   Task<> InvalidateInode(InodeId inode, bool data) override;
-  Task<> FinishReleases(InodeId inode);
+  Task<> FinishReleases(InodeId inode) override;
 
   Task<> WriteBack(InodeId inode, uint64_t offset, uint64_t length) override;
   Task<> Invalidate(InodeId inode, uint64_t offset, uint64_t length) override;

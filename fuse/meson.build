@@ -1,5 +1,5 @@
 libfuse_dep = dependency('fuse3', version: '>=3.14')
-fuse_deps = [get_variable('layout_dep', disabler()), proto_dep]
+fuse_deps = [layout_dep, proto_dep]
 
 fuse_lib = static_library(
   'fuse_front_end',

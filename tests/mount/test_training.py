@@ -107,7 +107,7 @@ def test_hub_cache_download(t):
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not pointer.exists():
                     with open(partial, "ab") as out:
-                        out.write(data[out.tell() :])
+                        out.write(data[out.tell():])
                     os.rename(partial, blob)
                     os.symlink(f"../blobs/{index}", pointer)
                     fetched.append(index)
