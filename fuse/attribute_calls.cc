@@ -110,12 +110,15 @@ Outcome SetAttributes(Call& call, struct stat values, int which) {
   change.atime = NewTime(values.st_atim, which, FUSE_SET_ATTR_ATIME, FUSE_SET_ATTR_ATIME_NOW);
   change.mtime = NewTime(values.st_mtim, which, FUSE_SET_ATTR_MTIME, FUSE_SET_ATTR_MTIME_NOW);
 
-  // A request that sets nothing is chown(-1, -1), or comes before a write that drops privileges.
-  if (((which & FUSE_SET_ATTR_KILL_SUID) != 0 || which == 0) && !change.permissions) {
+  // A request that sets nothing is chown(-1, -1), which the kernel lets anybody send.
+  const bool kill_setid = (which & FUSE_SET_ATTR_KILL_SUID) != 0;
+  if ((kill_setid || which == 0) && !change.permissions) {
     CO_ASSIGN_OR_RETURN(const InodeView before,
                         co_await call.mount.names.GetAttributes(call.inode));
     const uint32_t mode = before.attributes.mode;
-    if (SetidBits(mode) != 0 && !S_ISDIR(mode)) {
+    const bool entitled =
+        kill_setid || call.caller.uid == 0 || call.caller.uid == before.attributes.uid;
+    if (entitled && SetidBits(mode) != 0 && !S_ISDIR(mode)) {
       change.permissions = mode & ALLPERMS & ~SetidBits(mode);
     }
   }

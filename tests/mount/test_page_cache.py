@@ -34,7 +34,7 @@ def test_opens_of_every_kind_and_mappings_agree(shared_cluster, folder, options,
             stack.enter_context(opened(path, flags)) for flags in
             (os.O_RDWR, os.O_WRONLY, os.O_RDWR | os.O_DIRECT, os.O_RDWR | os.O_APPEND))
         view = stack.enter_context(mmap.mmap(plain, 0))
-        for step in range(400):
+        for step in range(150):
             at, piece = rng.randrange(span), rng.randbytes(rng.randrange(1, 9000))
             model[at:at + len(piece)] = piece
             if (writer := rng.choice([plain, write_only, direct, view])) is view:

@@ -82,16 +82,21 @@ def test_changing_a_program_takes_its_privileges(folder, how):
         with opened(path, flags) as fd:
             action(fd)
 
-    path = make(folder / "f", 0o6777)
+    path = make(folder / "f", 0o777)
     os.setxattr(path, "security.capability", struct.pack("<5I", 0x02000000, 1 << 13, 0, 0, 0))
     change()
-    assert (mode_of(path), os.listxattr(path)) == (0o6777, [])
+    assert os.listxattr(path) == []
+    path.chmod(0o6777)
+    change()
+    assert mode_of(path) == 0o6777
     as_user(ALICE, change)
     assert mode_of(path) == 0o777
 
 
 def test_chown_clears_setuid(folder):
     path = make(folder / "f", 0o6755)
+    as_user(ALICE, errno_of, os.chown, path, -1, -1)
+    assert mode_of(path) == 0o6755
     os.chown(path, ALICE, -1)
     assert mode_of(path) == 0o755
 

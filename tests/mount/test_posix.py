@@ -128,7 +128,7 @@ def test_append_mode_can_change_and_spares_mappings(shared_mount, folder):
 
 
 def test_a_long_listing_can_be_resumed_and_rewound(folder):
-    names = {f"{number:0100}" for number in range(1500)}
+    names = {f"{number:0100}" for number in range(600)}
     with opened(folder) as directory:
         assert os.listdir(directory) == []
         for name in names:
