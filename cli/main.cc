@@ -32,6 +32,7 @@ constexpr const char* kMountOptionsHelp = R"(Mount options:
   keyfile=FILE     the cluster key; needed with HOST:PORT
   log=FILE         log here, and not to syslog
   prefer_cache     keep large files in the page cache too, at a cost to streams
+  hf3fs            add the 3fs-virt directory, for programs built for 3FS
   noencrypt        send data in the clear, if the servers allow it too
   ro, noexec, allow_other and the other generic options
 

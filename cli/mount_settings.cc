@@ -78,7 +78,8 @@ absl::Status MountSettings::Apply(std::string_view list, bool sloppy) {
     if (!*known && !sloppy) {
       return BadInput(
           "unknown mount option '{}'\nThe options are memory=SIZE, io_timeout=TIME, threads=N, "
-          "subdir=PATH, keyfile=FILE, log=FILE, prefer_cache, noencrypt, allow_other, and generic "
+          "subdir=PATH, keyfile=FILE, log=FILE, prefer_cache, hf3fs, noencrypt, allow_other, and "
+          "generic "
           "ones such as "
           "ro and noexec.",
           option);

@@ -51,6 +51,8 @@ Outcome OpenFile(Call& call, int flags);
 Outcome CreateFile(Call& call, std::string name, uint32_t mode, int flags);
 Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_info info);
 Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fuse_file_info info);
+// For a write that does not come through the kernel.
+Outcome PrepareForeignWrite(MountState& mount, OpenRef open, bool kill_setid);
 Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, uint64_t to_offset,
                   size_t length);
 Outcome Allocate(Call& call, OpenRef open, int flags, uint64_t offset, uint64_t length);

@@ -90,6 +90,11 @@ Outcome Control(Call& call, OpenRef open, uint32_t command, std::string input, s
                          .open = open->id,
                          .file = open->file,
                          .input = std::move(input)};
+  if (open->file) {
+    request.before_write = [&mount = call.mount, open, kill_setid = call.caller.uid != 0] {
+      return PrepareForeignWrite(mount, open, kill_setid);
+    };
+  }
   CO_ASSIGN_OR_RETURN(const std::string output, co_await handler->Control(std::move(request)));
   if (output.size() > capacity) co_return ErrnoError(EOVERFLOW);
   call.Reply(fuse_reply_ioctl, 0, output.data(), output.size());

@@ -212,6 +212,12 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
 }
 
 // The kernel writes back both ranges beforehand, and drops the target's pages afterwards.
+Outcome PrepareForeignWrite(MountState& mount, OpenRef open, bool kill_setid) {
+  CO_RETURN_IF_ERROR(CheckLocksHeld(mount, *open));
+  if (!MayHavePrivileges(*open, kill_setid)) co_return absl::OkStatus();
+  co_return co_await DropPrivileges(mount, *open, kill_setid);
+}
+
 Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, uint64_t to_offset,
                   size_t length) {
   absl::Status status = co_await PrepareToModify(call, *to);

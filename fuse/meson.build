@@ -12,6 +12,7 @@ fuse_lib = static_library(
   'directory_calls.cc',
   'dispatch.cc',
   'file_calls.cc',
+  'hf3fs_directory.cc',
   'inbox.cc',
   'inode_table.cc',
   'inspect.cc',

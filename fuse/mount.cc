@@ -26,6 +26,7 @@ constexpr Flag kFlags[] = {
     {"sync", "async", &MountOptions::sync},
     {"allow_other", "noallow_other", &MountOptions::allow_other},
     {"prefer_cache", "noprefer_cache", &MountOptions::prefer_cache},
+    {"hf3fs", "nohf3fs", &MountOptions::hf3fs},
 };
 
 // Reads never set atime, and directory changes and permission checks are as these ask anyway.
@@ -70,8 +71,9 @@ class FuseMount final : public Mount {
   Task<absl::Status> Connect(std::string path, MountOptions options) {
     CO_ASSIGN_OR_RETURN(state_.space.usage, co_await state_.files.GetSpaceUsage());
     state_.names.SetKernelCache(&state_.coherence);
+    const auto calls = options.hf3fs ? fuse::OperationsWithHf3fsDirectory() : fuse::Operations();
     const absl::Status status =
-        co_await state_.channel.Open(std::move(path), std::move(options), fuse::Operations());
+        co_await state_.channel.Open(std::move(path), std::move(options), calls);
     if (!status.ok()) co_await Disconnect();
     co_return status;
   }

@@ -23,6 +23,7 @@ struct MountOptions {
   bool sync = false;
   // Large files go through the page cache too, as they do before Linux 6.6.
   bool prefer_cache = false;
+  bool hf3fs = false;  // The root has the 3fs-virt directory that programs built for 3FS look for.
 
   // Applies one of mount(8)'s generic options, such as ro, nosuid, noatime or allow_other. Returns
   // false if `option` is not one of them.

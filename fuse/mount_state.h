@@ -7,6 +7,7 @@
 #include "fuse/call.h"
 #include "fuse/channel.h"
 #include "fuse/coherence.h"
+#include "fuse/hf3fs_directory.h"
 #include "fuse/inode_table.h"
 #include "fuse/lock_owners.h"
 #include "fuse/open.h"
@@ -42,6 +43,7 @@ struct MountState {
   uint64_t last_open_id = 0;
   LastKnownSpace space;
   ControlHandler* control = nullptr;
+  Hf3fsLinks hf3fs_links;
   CallTracker calls;
 };
 

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,6 +27,8 @@ struct ControlRequest {
   OpenId open{};
   std::shared_ptr<FileHandle> file;  // Null for a directory.
   std::string input;
+  // Must succeed before each write to `file`: it drops setuid bits, and refuses if a lock was lost.
+  std::function<Task<absl::Status>()> before_write;
 };
 
 // The thread behind a request; see ControlRequest.

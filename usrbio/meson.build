@@ -5,8 +5,8 @@ usrbio_lib = static_library(
   'ring_reader.cc',
   'service.cc',
   'shared_memory.cc',
-  dependencies: base_dep,
+  dependencies: layout_dep,
 )
-usrbio_dep = declare_dependency(link_with: usrbio_lib, dependencies: base_dep)
+usrbio_dep = declare_dependency(link_with: usrbio_lib, dependencies: layout_dep)
 
 subdir('lib')

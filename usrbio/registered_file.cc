@@ -1,6 +1,5 @@
 #include "usrbio/registered_file.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -30,11 +29,11 @@ struct RegisteredFile::LongRead {
 };
 
 RegisteredFile::RegisteredFile(FileSystem& file_system, PageCache& page_cache,
-                               std::shared_ptr<FileHandle> handle, uid_t user)
+                               const ControlRequest& request)
     : file_system_(file_system),
       page_cache_(page_cache),
-      handle_(std::move(handle)),
-      must_drop_privilege_bits_(user != 0) {}
+      handle_(request.file),
+      before_write_(request.before_write) {}
 
 Task<absl::StatusOr<size_t>> RegisteredFile::Read(const Submission& request,
                                                   const SharedMemory& memory) {
@@ -98,7 +97,7 @@ Task<absl::Status> RegisteredFile::WritePieces(const Submission& request,
                                                const SharedMemory& memory, uint64_t& begin,
                                                uint64_t& end) {
   const Mutex::Guard guard = co_await write_order_.Lock();
-  if (must_drop_privilege_bits_) CO_RETURN_IF_ERROR(co_await DropPrivilegeBits());
+  CO_RETURN_IF_ERROR(co_await before_write_());
   co_await page_cache_.WriteBack(handle_->inode(), request.file_offset, request.length);
   for (uint64_t done = 0; done < request.length;) {
     if (done > 0) co_await Yield();
@@ -113,22 +112,6 @@ Task<absl::Status> RegisteredFile::WritePieces(const Submission& request,
     end = std::max(end, written_at + size);
     done += size;
   }
-  co_return absl::OkStatus();
-}
-
-// The kernel does this for write(2), but it does not see these writes.
-Task<absl::Status> RegisteredFile::DropPrivilegeBits() {
-  CO_ASSIGN_OR_RETURN(const InodeView view,
-                      co_await file_system_.names().GetAttributes(handle_->inode()));
-  const uint32_t mode = view.attributes.mode & ALLPERMS;
-  const uint32_t bits = (mode & S_IXGRP) != 0 ? S_ISUID | S_ISGID : S_ISUID;
-  if ((mode & bits) != 0) {
-    const AttributeChange change = {.permissions = mode & ~bits};
-    const absl::StatusOr<InodeView> changed =
-        co_await file_system_.SetAttributes(handle_->inode(), std::nullopt, change);
-    CO_RETURN_IF_ERROR(changed.status());
-  }
-  must_drop_privilege_bits_ = false;
   co_return absl::OkStatus();
 }
 

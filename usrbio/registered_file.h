@@ -1,9 +1,8 @@
 // An open file as rings use it: requests of any size, in step with the kernel's page cache.
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "base/sync.h"
@@ -18,8 +17,7 @@ namespace redfs::usrbio {
 // `memory`.
 class RegisteredFile {
  public:
-  RegisteredFile(FileSystem& file_system, PageCache& page_cache, std::shared_ptr<FileHandle> handle,
-                 uid_t user);
+  RegisteredFile(FileSystem& file_system, PageCache& page_cache, const ControlRequest& request);
 
   // Short only at the end of the file.
   Task<absl::StatusOr<size_t>> Read(const Submission& request, const SharedMemory& memory);
@@ -45,12 +43,11 @@ class RegisteredFile {
   // Widens [begin, end) to cover what it has written.
   Task<absl::Status> WritePieces(const Submission& request, const SharedMemory& memory,
                                  uint64_t& begin, uint64_t& end);
-  Task<absl::Status> DropPrivilegeBits();
 
   FileSystem& file_system_;
   PageCache& page_cache_;
   std::shared_ptr<FileHandle> handle_;
-  bool must_drop_privilege_bits_;
+  std::function<Task<absl::Status>()> before_write_;
   Mutex write_order_;
 };
 

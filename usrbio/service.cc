@@ -165,7 +165,7 @@ class RingService final : public Service {
     message.key = FileKey{RandomId()};
     keys.emplace_back(request.uid, message.key);
     users_[request.uid].files[message.key] =
-        std::make_shared<RegisteredFile>(file_system_, page_cache_, request.file, request.uid);
+        std::make_shared<RegisteredFile>(file_system_, page_cache_, request);
     return absl::OkStatus();
   }
 

@@ -9,17 +9,17 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
-#include <cstring>
 #include <fstream>
 #include <string>
 
+#include "base/buffer.h"
 #include "base/check.h"
 #include "base/metrics.h"
 
 namespace redfs::usrbio {
 namespace {
 
-Counter copied_bytes("usrbio_copied_bytes_total");
+Counter unsealed_bytes("usrbio_unsealed_copied_bytes_total");
 
 absl::StatusOr<Fd> LocateInProc(const Caller& caller, std::string_view name) {
   if (caller.pid <= 0) return ErrnoError(ESRCH, "the caller is outside the daemon's pid namespace");
@@ -123,12 +123,12 @@ absl::Status SharedMemory::CopyIn(uint64_t offset, std::span<char> source) const
 
 absl::Status SharedMemory::Copy(uint64_t offset, std::span<char> own, bool inwards) const {
   REDFS_CHECK(offset <= size() && own.size() <= size() - offset);
-  copied_bytes.Add(own.size());
   char* shared = bytes_.data() + offset;
   if (sealed_) {
-    std::memcpy(inwards ? shared : own.data(), inwards ? own.data() : shared, own.size());
+    CopyPayload({inwards ? own.data() : shared, own.size()}, inwards ? shared : own.data());
     return absl::OkStatus();
   }
+  unsealed_bytes.Add(own.size());
   // When the kernel copies, a missing page is an error instead of a signal.
   const iovec local = {own.data(), own.size()};
   const iovec remote = {shared, own.size()};
