@@ -20,8 +20,9 @@ MIB = 1 << 20
 def _install(config):
     target = config.stash[RUN].new_directory()
     # Optimising the bindings would take longer than all of these tests.
+    settings = {"CFLAGS": "-O0", "CXXFLAGS": "-O0", "PATH": "/usr/lib/ccache:" + os.environ["PATH"]}
     run(sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target",
-        target, ROOT / "usrbio/python", env=os.environ | {"CFLAGS": "-O0", "CXXFLAGS": "-O0"})
+        target, ROOT / "usrbio/python", env=os.environ | settings)
     sys.path.insert(0, str(target))
     os.environ["PYTHONPATH"] = str(target)
 

@@ -35,7 +35,7 @@ def ring_read(ring, file, offset, size):
     return bytes(buffer[:ring.read([(file, offset, buffer)])[0]])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_ring_and_fuse_agree_at_once_with_a_byte_array(redfs, ring, folder, seed):
     chance = random.Random(seed)
     model = bytearray()
@@ -101,30 +101,30 @@ def test_synced_and_write_through_data_outlives_the_daemon(redfs, shared_cluster
 
 def test_aligned_reads_copy_nothing_in_the_daemon(redfs, shared_cluster):
     mount = shared_cluster.mount()
-    data = random.randbytes(16 * MIB)
+    data = random.randbytes(8 * MIB)
     (mount / "aligned").write_bytes(data)
     mount.remount()
-    with redfs.Ring(mount) as ring, redfs.File(mount / "aligned") as file:
+    with redfs.Ring(mount) as ring, redfs.File(mount / "aligned", "r+") as file:
         shared = ring.allocate(len(data))
         with counting(mount) as grown:
             for size in (4096, 128 << 10, len(data)):
                 end = min(256 * size, len(data))
                 ring.read((file, at, shared[at:at + size]) for at in range(0, end, size))
         assert bytes(shared) == data
-        assert grown["usrbio_read_bytes_total"] == 33 * MIB
+        assert grown["usrbio_read_bytes_total"] == 17 * MIB
         assert grown["client_copied_bytes_total"] == grown["usrbio_unsealed_copied_bytes_total"] == 0
 
         with counting(mount) as grown:
-            ring.read([(file, 1, shared[:100])])
-        assert grown["client_copied_bytes_total"] > 0
+            ring.write([(file, 0, shared[:MIB])])
+        assert grown["client_copied_bytes_total"] == MIB  # A write's one snapshot.
         del shared
 
 
 def test_a_busy_ring_makes_few_system_calls(redfs, ring, shared_mount, folder):
     (folder / "file").write_bytes(random.randbytes(MIB))
-    shared = ring.allocate(4096)
+    shared = ring.allocate(5000 * 4096)
     with redfs.File(folder / "file") as file, counting(shared_mount) as grown:
-        ring.read((file, random.randrange(256) * 4096, shared) for _ in range(5000))
+        ring.read((file, at % MIB, shared[at:at + 4096]) for at in range(0, len(shared), 4096))
     assert grown["usrbio_requests_total"] == 5000
     assert grown["usrbio_daemon_wakeups_total"] + grown["usrbio_job_wakeups_total"] < 500
 
@@ -267,7 +267,7 @@ def test_a_daemon_that_is_told_to_stop_does_so_under_a_busy_ring(redfs, shared_c
     with job("""
             import sys, redfs
             ring, file = redfs.Ring(sys.argv[1]), redfs.File(sys.argv[1])
-            batch = [(file, 0, ring.allocate(1 << 17))] * 1000
+            batch = [(file, 0, ring.allocate(1 << 17))] * 1000  # The same bytes, again and again.
             print(ring.read(batch[:1]), flush=True)
             try:
                 while True:

@@ -15,6 +15,7 @@ install_headers('include/redfs.h', 'include/hf3fs_usrbio.h')
 libredfs = shared_library(
   'redfs',
   'redfs.cc',
+  include_directories: public_include,
   dependencies: usrbio_job_dep,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'redfs.map',
   link_depends: 'redfs.map',
@@ -36,5 +37,4 @@ libhf3fs_dep = declare_dependency(link_with: libhf3fs, include_directories: publ
 import('pkgconfig').generate(
   libredfs,
   description: 'Zero-copy reads and writes on a RedFS mount',
-  subdirs: '.',
 )

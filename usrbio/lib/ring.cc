@@ -69,6 +69,7 @@ int Ring::Wait(std::span<Completion> completions, uint32_t minimum, Clock::time_
   const uint32_t capacity = std::min<size_t>(completions.size(), entries_);
   int error = pipe_.valid() ? RearmPipe() : 0;
   if (error == 0) error = SleepUntilReady(std::min(minimum, capacity), deadline);
+  if (IsBroken()) return -EPROTO;
 
   const uint32_t count = std::min(Ready(), capacity);
   if (count == 0) return error != 0 ? error : CheckDaemon(Clock::now());
@@ -90,7 +91,7 @@ int Ring::SleepUntilReady(uint32_t minimum, Clock::time_point deadline) {
     if (now >= deadline) break;
     header.wake_at.store(collected_.load(std::memory_order_relaxed) + minimum);
     header.job_asleep.store(1);
-    error = CheckDaemon(now);
+    error = IsBroken() ? -EPROTO : CheckDaemon(now);
     if (error == 0 && Ready() < minimum) {
       error = SleepWhileSet(header.job_asleep, std::min(deadline, next_daemon_check_) - now);
     }
@@ -100,7 +101,6 @@ int Ring::SleepUntilReady(uint32_t minimum, Clock::time_point deadline) {
 }
 
 int Ring::CheckDaemon(Clock::time_point now) {
-  if (layout_->header().broken.load() != 0) return -EPROTO;
   if (now < next_daemon_check_) return 0;
   struct flock lock = {.l_type = F_WRLCK};
   if (fcntl(file_.get(), F_OFD_GETLK, &lock) != 0) return -errno;

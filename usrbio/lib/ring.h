@@ -49,7 +49,7 @@ class Ring {
   int Submit();
 
   // Waits for `minimum` completions or the deadline, then takes what is ready and fits, and returns
-  // the count. An error, EINTR included, is returned only if nothing is ready.
+  // the count. EINTR and ENOTCONN are returned only if nothing is ready.
   int Wait(std::span<Completion> completions, uint32_t minimum, Clock::time_point deadline);
 
   // A descriptor that becomes readable when a request completes after the start of the latest
@@ -57,6 +57,7 @@ class Ring {
   int PollFd();
 
  private:
+  bool IsBroken() const { return layout_->header().broken.load() != 0; }
   uint32_t Ready() const;
   int SleepUntilReady(uint32_t minimum, Clock::time_point deadline);
   int RearmPipe();

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import os
 from typing import Any, BinaryIO, cast
@@ -13,14 +12,16 @@ _BUFFER_BYTES = 1 << 20
 
 
 class _RawStream(io.RawIOBase):
-    """It has no fileno(), since libraries that find one go around the object."""
+    """Its position is the descriptor's, so libraries that use fileno() stay in step with it."""
 
     def __init__(self, file: File, ring: Ring, appending: bool) -> None:
         self.name = file.path
         self._file = file
         self._ring = ring
         self._appending = appending
-        self._position = file.size() if appending else 0
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def readable(self) -> bool:
         return self._file.readable()
@@ -31,34 +32,30 @@ class _RawStream(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return os.lseek(self.fileno(), offset, whence)
+
     def readinto(self, buffer: Buffer) -> int:
-        [count] = self._ring.read([(self._file, self._position, buffer)])
-        self._position += count
+        [count] = self._ring.read([(self._file, self.tell(), buffer)])
+        self.seek(count, os.SEEK_CUR)
         return count
 
     def readall(self) -> bytes:
-        rest = memoryview(bytearray(max(self._file.size() - self._position, 0)))
+        rest = memoryview(bytearray(max(self._file.size() - self.tell(), 0)))
         return bytes(rest[:self.readinto(rest)])
 
     def write(self, buffer: Buffer) -> int:
         view = bytes_of(buffer)
-        self._ring.write([(self._file, self._position, view)])
-        self._position = self._file.size() if self._appending else self._position + len(view)
+        self._ring.write([(self._file, self.tell(), view)])
+        if self._appending:
+            self.seek(0, os.SEEK_END)
+        else:
+            self.seek(len(view), os.SEEK_CUR)
         return len(view)
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_CUR:
-            offset += self._position
-        elif whence != os.SEEK_SET:
-            offset = os.lseek(self._file.fileno(), offset, whence)
-        if offset < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), self.name)
-        self._position = offset
-        return offset
-
     def truncate(self, size: int | None = None) -> int:
-        size = self._position if size is None else size
-        os.ftruncate(self._file.fileno(), size)
+        size = self.tell() if size is None else size
+        os.ftruncate(self.fileno(), size)
         return size
 
     def close(self) -> None:
