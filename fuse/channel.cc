@@ -183,6 +183,8 @@ void Channel::CompleteInitReply(void* reply) {
   auto* answer = static_cast<fuse_init_out*>(reply);
   answer->flags |= static_cast<uint32_t>(extra);
   answer->flags2 |= extra >> 32;
+  // An unaligned buffer spans one more page. It counts where fs.fuse.max_pages_limit allows it.
+  ++answer->max_pages;
   maps_direct_files_ = (extra & kDirectIoAllowMmap) != 0;
   initialized_ = true;
   changed_.NotifyAll();

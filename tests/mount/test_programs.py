@@ -1,4 +1,4 @@
-"""Real programs on a mount: cp, tar, git and a compiler."""
+"""Real programs on a mount: cp, git and a compiler."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ def listing(tree):
     return sorted(run("find", tree, "-printf", r"%P %y %m %T@ %l\n").stdout.splitlines())
 
 
-@pytest.mark.parametrize("tree", ["/usr/include/linux",
+@pytest.mark.parametrize("tree", ["/usr/include/rocksdb",
                                   pytest.param("/usr/include", marks=pytest.mark.full)])
 def test_a_copied_tree_is_identical_after_a_remount(shared_mount, folder, tree):
     run("cp", "-a", tree, folder / "copy")

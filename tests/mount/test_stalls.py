@@ -91,8 +91,9 @@ def test_a_killed_writer_gets_free_of_a_full_pool(cluster):
     for number in range(12):
         with opened(mount / str(number), os.O_RDWR) as fd:
             os.fsync(fd)
-            for offset in range(0, os.fstat(fd).st_size, MIB):
-                same(os.pread(fd, MIB, offset), block)
+            size = os.fstat(fd).st_size
+            for offset in range(0, size, MIB):
+                same(os.pread(fd, MIB, offset), block[:size - offset])
 
 
 def test_more_writes_in_flight_than_memory(cluster):
