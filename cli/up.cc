@@ -123,7 +123,7 @@ class Starter {
     for (;; std::this_thread::sleep_for(kPollPeriod)) {
       ASSIGN_OR_RETURN(const std::optional<Address> address, launcher.Poll());
       if (!address) continue;
-      const absl::Status serving = loop_.Run(CheckServing(launcher.server(), *address));
+      absl::Status serving = loop_.Run(CheckServing(launcher.server(), *address));
       if (!absl::IsUnavailable(serving)) return serving;
       RETURN_IF_ERROR(launcher.KeepWaiting(serving));
     }

@@ -17,6 +17,7 @@ from cluster import REDFS, Cluster, destroy
 
 TIME_LIMIT_SECONDS = 300
 FULL_TIME_LIMIT_SECONDS = 3600
+TIMED_OUT = "the test exceeded its time limit"
 
 
 class Run:
@@ -32,10 +33,15 @@ class Run:
         log_path = f"log_path={self._reports}/report"
         os.environ["ASAN_OPTIONS"] = f"{log_path}:{os.environ.get('ASAN_OPTIONS', '')}"
         os.environ["UBSAN_OPTIONS"] = f"{log_path}:print_stacktrace=1:halt_on_error=1"
-        signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test exceeded its time limit"))
+        self.timed_out = False
+        signal.signal(signal.SIGALRM, self._time_out)
         self._watchdog = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("watchdog.py"), self.scratch],
             stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def _time_out(self, *_):
+        self.timed_out = True
+        pytest.fail(TIMED_OUT)
 
     def new_directory(self):
         path = Path(tempfile.mkdtemp(prefix="", dir=self.scratch))
@@ -96,6 +102,16 @@ def pytest_runtest_setup(item):
 
 
 pytest_runtest_teardown = pytest_runtest_setup
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    """The alarm's exception is lost if it strikes while pluggy handles the aborted call's error."""
+    report = (yield).get_result()
+    run = item.config.stash[RUN]
+    if run.timed_out and not report.failed:
+        report.outcome, report.longrepr = "failed", TIMED_OUT
+    run.timed_out = False
 
 
 @pytest.fixture(autouse=True)
