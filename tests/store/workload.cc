@@ -55,6 +55,7 @@ Workload::Workload(uint64_t seed, uint64_t max_shard_bytes)
 
 Task<absl::Status> Workload::Run(ShardStore& store, int steps) {
   std::vector<Task<absl::Status>> users;
+  users.reserve(kUsers);
   for (size_t user = 0; user < kUsers; ++user) users.push_back(RunUser(store, user, steps));
   const absl::Status status = co_await AllOf(std::move(users));
   co_return broken_.ok() ? status : broken_;
