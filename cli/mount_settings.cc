@@ -79,9 +79,7 @@ absl::Status MountSettings::Apply(std::string_view list, bool sloppy) {
       return BadInput(
           "unknown mount option '{}'\nThe options are memory=SIZE, io_timeout=TIME, threads=N, "
           "subdir=PATH, keyfile=FILE, log=FILE, prefer_cache, hf3fs, noencrypt, allow_other, and "
-          "generic "
-          "ones such as "
-          "ro and noexec.",
+          "generic ones such as ro and noexec.",
           option);
     }
   }

@@ -1,9 +1,11 @@
 """The C libraries, their example, the ring's fuzzer and `redfs bench`."""
 
+import json
 import os
 import random
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -109,3 +111,12 @@ def test_fuzz_the_ring_reader(scratch):
         "-fno-sanitize-recover=all", "-I", ROOT, ROOT / "tests/usrbio/ring_fuzzer.cc",
         ROOT / "usrbio/ring_reader.cc", "-o", scratch / "fuzzer")
     assert "DONE" in run(scratch / "fuzzer", "-max_total_time=20", cwd=scratch).stderr
+
+
+@pytest.mark.full
+def test_the_ring_benchmark_runs(scratch):
+    output = run(sys.executable, ROOT / "scripts/benchmark", "--only=rings", "--runs=1",
+                 "--rings-gib=0.02", "--rings-seconds=0.2", "--dir", scratch, "--tmpfs", scratch,
+                 "--json", env=os.environ | {"REDFS_BUILD": str(BUILD)}).stdout
+    ratios = json.loads(output)["rings"]["ratios"]
+    assert len(ratios) == 6 and min(ratios.values()) > 0
