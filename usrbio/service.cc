@@ -254,7 +254,7 @@ class RingService final : public Service {
     return found->second;
   }
 
-  absl::Status Insert(uid_t uid, const BufferId& id, RegisteredBuffer buffer) {
+  absl::Status Insert(uid_t uid, const BufferId& id, RegisteredBuffer&& buffer) {
     const bool added = users_[uid].buffers.try_emplace(id, std::move(buffer)).second;
     return added ? absl::OkStatus() : ErrnoError(EEXIST);
   }

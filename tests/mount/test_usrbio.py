@@ -1,6 +1,7 @@
 """Rings beside FUSE: they agree, they respect permissions, and a bad job harms nobody."""
 
 import errno
+import gc
 import mmap
 import os
 import random
@@ -21,7 +22,8 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as another user"
 
 @pytest.fixture
 def redfs(pytestconfig):
-    return installed(pytestconfig)
+    yield installed(pytestconfig)
+    gc.collect()  # A traceback may hold a ring, which holds its mount.
 
 
 @pytest.fixture
@@ -83,8 +85,7 @@ def test_rings_agree_with_mapped_pages(redfs, ring, folder):
     assert (folder / "file").read_bytes()[9000:9007] == b"MAPring"
 
 
-def test_synced_and_write_through_data_outlives_the_daemon(redfs, shared_cluster):
-    mount = shared_cluster.mount()
+def test_synced_and_write_through_data_outlives_the_daemon(redfs, mount):
     data = random.randbytes(300_000)
     files = [redfs.File(mount / name, "w") for name in ("synced", "through")]
     with redfs.Ring(mount) as plain, redfs.Ring(mount, write_through=True) as through:
@@ -112,7 +113,8 @@ def test_aligned_reads_copy_nothing_in_the_daemon(redfs, shared_cluster):
                 ring.read((file, at, shared[at:at + size]) for at in range(0, end, size))
         assert bytes(shared) == data
         assert grown["usrbio_read_bytes_total"] == 17 * MIB
-        assert grown["client_copied_bytes_total"] == grown["usrbio_unsealed_copied_bytes_total"] == 0
+        assert grown["client_copied_bytes_total"] == 0
+        assert grown["usrbio_unsealed_copied_bytes_total"] == 0
 
         with counting(mount) as grown:
             ring.write([(file, 0, shared[:MIB])])

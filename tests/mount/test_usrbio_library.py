@@ -18,10 +18,17 @@ PROGRAMS = BUILD / "tests/usrbio"
 
 @pytest.mark.parametrize("source", ["library_test", "daemon_test", "hf3fs_test"])
 def test_cpp_cases_on_a_mount(shared_mount, source):
-    result = run(PROGRAMS / "on_mount_test", "--filenames-as-tags", f"[#{source}]",
+    result = run(PROGRAMS / "on_mount_test", "--filenames-as-tags", f"[#{source}]~[death]",
                  env=os.environ | {"REDFS_TEST_MOUNT": str(shared_mount)})
     assert "All tests passed" in result.stdout
     await_no_mappings(shared_mount)
+
+
+def test_the_library_reports_a_dead_daemon(mount):
+    settings = {"REDFS_TEST_MOUNT": str(mount), "REDFS_TEST_DAEMON": str(mount.pid)}
+    result = run(PROGRAMS / "on_mount_test", "[death]", env=os.environ | settings)
+    assert "All tests passed" in result.stdout
+    mount.kill()
 
 
 @pytest.mark.parametrize("file, prefix, count", [("libredfs.so.1", "redfs_", 13),

@@ -1,6 +1,7 @@
 """The redfs package, and the examples that use it."""
 
 import errno
+import gc
 import io
 import json
 import os
@@ -19,7 +20,8 @@ from rings import MIB, counting, installed, python_command, shared_mappings
 
 @pytest.fixture
 def redfs(pytestconfig):
-    return installed(pytestconfig)
+    yield installed(pytestconfig)
+    gc.collect()  # A traceback may hold a ring, which holds its mount.
 
 
 def make_files(folder, sizes):
@@ -72,12 +74,13 @@ def test_a_batch_may_exceed_the_ring_and_its_staging_memory(redfs, folder):
 
 
 def test_more_files_than_descriptors_are_read_whole(redfs, folder):
-    files = make_files(folder, [0, 1, 5000, 110_000] + [10] * 260)
+    files = make_files(folder, [0, 1, 5000, 110_000] + [0] * 200 + [10])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
     try:
         assert redfs.read_files(files) == list(files.values())
-        assert redfs.read_ranges((path, 0, bytearray(1)) for path in files) == [0] + [1] * 263
+        assert redfs.read_ranges((path, 0, bytearray(1)) for path in files) == [
+            min(len(data), 1) for data in files.values()]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
@@ -130,6 +133,26 @@ def test_threads_share_a_ring(redfs, folder):
     with redfs.Ring(folder) as ring, ThreadPoolExecutor(4) as pool:
         contents = pool.map(lambda path: ring.read_files([path])[0], list(files) * 5)
         assert list(contents) == list(files.values()) * 5
+
+
+def test_a_program_can_end_while_a_daemon_thread_reads(redfs, folder):
+    run(*python_command("""
+        import sys, threading, time, redfs
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        def prefetch(ring, file):
+            while True:
+                ring.read([(file, 0, bytearray(100_000))])
+                reading.set()
+
+        reading, sys.slow_exit = threading.Event(), SlowExit()
+        both = redfs.Ring(sys.argv[1]), redfs.File(sys.argv[1])
+        threading.Thread(target=prefetch, args=both, daemon=True).start()
+        reading.wait()
+        """, *make_files(folder, [100_000])))
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

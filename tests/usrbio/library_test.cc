@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <csignal>
 #include <cstring>
 #include <limits>
 #include <numeric>
@@ -146,6 +147,23 @@ TEST_CASE_METHOD(Job, "the descriptor becomes readable for every completion") {
     } while (redfs_ring_wait(ring, completions.data(), kEntries, 0, nullptr) == 0);
     CHECK(completions[0].user_data == round);
   }
+}
+
+// Hidden, since it needs a mount of its own.
+TEST_CASE_METHOD(Job, "pollers, waiters and submitters learn of the daemon's death", "[.death]") {
+  const char* daemon = std::getenv("REDFS_TEST_DAEMON");
+  REQUIRE(daemon != nullptr);
+  redfs_ring* polled = nullptr;
+  REQUIRE(redfs_ring_create(mount, 1, 0, &polled) == 0);
+  pollfd watched = {.fd = redfs_ring_poll_fd(polled), .events = POLLIN};
+  REQUIRE(kill(std::stoi(daemon), SIGKILL) == 0);
+
+  CHECK(poll(&watched, 1, 60'000) == 1);
+  CHECK(redfs_ring_wait(polled, completions.data(), 1, 0, nullptr) == -ENOTCONN);
+  CHECK(redfs_ring_wait(ring, completions.data(), 1, 1, nullptr) == -ENOTCONN);
+  const redfs_request request = Read(0, 1);
+  CHECK(redfs_ring_submit(ring, &request, 1) == -ENOTCONN);
+  redfs_ring_destroy(polled);
 }
 
 TEST_CASE_METHOD(Job, "one thread submits while another waits") {

@@ -1,6 +1,7 @@
 // redfs._native, on which the Python packages are built. redfs/_native.pyi describes it.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
@@ -28,9 +29,38 @@ int Check(int result) {
   throw py::error_already_set();
 }
 
+// Like py::gil_scoped_release, which aborts the process if a daemon thread is inside it at exit.
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+  ~GilReleased() { Acquire(); }
+
+  // Runs the signal handlers, and returns whether one has raised.
+  bool Interrupted() {
+    Acquire();
+    const bool raised = PyErr_CheckSignals() != 0;
+    thread_ = PyEval_SaveThread();
+    return raised;
+  }
+
+ private:
+  void Acquire() {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (...) {
+      // The interpreter is ending this thread, and its callers must not clean up without the GIL.
+      while (true) pause();
+    }
+  }
+
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
+
 template <typename Function>
 auto WithoutGil(Function function) {
-  const py::gil_scoped_release released;
+  const GilReleased released;
   return function();
 }
 
@@ -38,9 +68,8 @@ auto WithoutGil(Function function) {
 struct DeleteWithoutGil {
   template <typename T>
   void operator()(T* object) const {
-    PyThreadState* thread = PyEval_SaveThread();
+    const GilReleased released;
     delete object;
-    PyEval_RestoreThread(thread);
   }
 };
 
@@ -122,11 +151,11 @@ std::vector<int64_t> RunBatch(
     const std::span<char> bytes = views.emplace_back(object, operation == Operation::kRead).bytes();
     transfers.push_back({FileKey{file}, offset, bytes, Memory::Find(bytes, ring.connection())});
   }
-  const auto interrupted = [] {
-    const py::gil_scoped_acquire acquired;
-    return PyErr_CheckSignals() != 0;
-  };
-  const int error = WithoutGil([&] { return ring.Run(operation, transfers, interrupted); });
+  int error = 0;
+  {
+    GilReleased released;
+    error = ring.Run(operation, transfers, [&] { return released.Interrupted(); });
+  }
   if (error == -EINTR) throw py::error_already_set();
   Check(error);
   std::vector<int64_t> results(transfers.size());
@@ -206,7 +235,7 @@ std::vector<std::pair<uintptr_t, int64_t>> WaitForIos(const Ior& ior, int most, 
 }
 
 void DefineHf3fs(py::module_& module) {
-  using NoGil = py::call_guard<py::gil_scoped_release>;
+  using NoGil = py::call_guard<GilReleased>;
   module.def("hf3fs_reg_fd", &hf3fs_reg_fd, NoGil());
   module.def("hf3fs_dereg_fd", &hf3fs_dereg_fd, NoGil());
   module.def("hf3fs_ior_size", &hf3fs_ior_size);

@@ -4,8 +4,8 @@
  * An iov is a data buffer shared with the daemon, and an ior a request ring. The caller allocates
  * the structs. Unless stated, calls return 0 or -errno. `numa` is a node to prefer, or -1.
  */
-#ifndef HF3FS_USRBIO_H_
-#define HF3FS_USRBIO_H_
+#ifndef HF3FS_USRBIO_H
+#define HF3FS_USRBIO_H
 
 #include <stdbool.h> /* NOLINT(modernize-deprecated-headers) */
 #include <stdint.h>  /* NOLINT(modernize-deprecated-headers) */
@@ -20,7 +20,7 @@ extern "C" {
 #define HF3FS_IOR_ALLOW_READ_UNCOMMITTED 1 /* Has no effect. */
 #define HF3FS_IOR_FORBID_READ_HOLES 2      /* A read that meets a hole fails with -ENODATA. */
 
-struct timespec;
+struct timespec; /* NOLINT(readability-identifier-naming) */
 
 typedef void* hf3fs_iov_handle;
 typedef void* hf3fs_ior_handle;
@@ -108,4 +108,4 @@ int hf3fs_punchhole(int fd, int n, const size_t* start, const size_t* end, size_
 }
 #endif
 
-#endif /* HF3FS_USRBIO_H_ */
+#endif /* HF3FS_USRBIO_H */

@@ -7,8 +7,8 @@
  * when the process ends. In a forked child, inherited mounts and rings answer -ECHILD; inherited
  * buffers and files stay usable with the child's own rings.
  */
-#ifndef REDFS_H_
-#define REDFS_H_
+#ifndef REDFS_H
+#define REDFS_H
 
 #include <stddef.h> /* NOLINT(modernize-deprecated-headers) */
 #include <stdint.h> /* NOLINT(modernize-deprecated-headers) */
@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-struct timespec;
+struct timespec; /* NOLINT(readability-identifier-naming) */
 
 typedef struct redfs_mount redfs_mount;
 typedef struct redfs_buffer redfs_buffer;
@@ -98,4 +98,4 @@ int redfs_ring_poll_fd(redfs_ring* ring);
 }
 #endif
 
-#endif /* REDFS_H_ */
+#endif /* REDFS_H */
