@@ -46,7 +46,10 @@ bool BypassesPageCache(const OpenFacts& open, const ReadHistory& history) {
   if (!open.kernel_maps_direct_files) return false;
 
   if ((open.flags & O_DIRECT) != 0) return true;
-  if ((open.flags & kOpenedByExec) != 0 || history.FavoursCache(open.file_bytes)) return false;
+  if ((open.flags & kOpenedByExec) != 0) return false;
+  // Each cached read would first ask for the attributes, and often lose the pages.
+  if (open.changing_elsewhere) return true;
+  if (history.FavoursCache(open.file_bytes)) return false;
   const bool about_to_be_filled = access == O_RDWR && open.file_bytes == 0;
   return about_to_be_filled || open.file_bytes >= kLargeFileBytes;
 }

@@ -29,6 +29,7 @@ class ReadHistory {
 struct OpenFacts {
   int flags = 0;  // Those of open(2).
   uint64_t file_bytes = 0;
+  bool changing_elsewhere = false;
   bool kernel_maps_direct_files = false;
 };
 

@@ -82,7 +82,8 @@ Task<> Coherence::WriteBack(InodeId inode, uint64_t offset, uint64_t length) {
 
 Task<> Coherence::Revalidate(InodeId inode, DataVersion version) {
   KernelInode* known = mount_.inodes.Find(inode);
-  if (known != nullptr && known->has_pages && known->pages_version != version) {
+  if (known != nullptr && known->has_pages &&
+      (known->pages_version != version || known->pending_drop != 0)) {
     co_await NotifyInode(inode, 0, kMaxFileBytes);
     known = mount_.inodes.Find(inode);
   }

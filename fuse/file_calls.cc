@@ -36,12 +36,16 @@ OpenMode ModeOf(int flags) {
 bool IsDirect(const fuse_file_info& info) { return info.lock_owner != 0; }
 
 // Registers the open, and answers its OPEN, or with an `entry` its CREATE.
-bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags,
-                   const Attributes& attributes, const fuse_entry_param* entry) {
+bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags, const InodeView& view,
+                   const fuse_entry_param* entry) {
   MountState& mount = call.mount;
+  const Attributes attributes = mount.files.WithLocalWrites(view.attributes);
   KernelInode& known = *mount.inodes.Find(attributes.inode);
   const OpenMode mode = file->mode();
-  const OpenFacts facts{flags, attributes.size, mount.channel.maps_direct_files()};
+  const OpenFacts facts{.flags = flags,
+                        .file_bytes = attributes.size,
+                        .changing_elsewhere = view.attributes_valid_for == Duration{},
+                        .kernel_maps_direct_files = mount.channel.maps_direct_files()};
   const bool direct = BypassesPageCache(facts, known.history);
   const uint64_t drop =
       mount.coherence.PlanDropAtOpen(known, attributes.data_version, direct && mode.write);
@@ -120,8 +124,7 @@ Outcome OpenFile(Call& call, int flags) {
   CO_ASSIGN_OR_RETURN(auto file, co_await mount.files.Open(call.inode, ModeOf(flags)));
   CO_ASSIGN_OR_RETURN(const InodeView view, co_await mount.names.GetAttributes(call.inode));
   if (call.answered() || !mount.channel.connected()) co_return ErrnoError(ENOTCONN);
-  ReplyWithOpen(call, std::move(file), flags, mount.files.WithLocalWrites(view.attributes),
-                nullptr);
+  ReplyWithOpen(call, std::move(file), flags, view, nullptr);
   co_return absl::OkStatus();
 }
 
@@ -141,7 +144,7 @@ Outcome CreateFile(Call& call, std::string name, uint32_t mode, int flags) {
   if (call.answered()) co_return absl::OkStatus();
   if (mount.inodes.changes() != changes) view->attributes_valid_for = view->name_valid_for = {};
   const fuse_entry_param entry = mount.inodes.Tell(*view);
-  if (!ReplyWithOpen(call, std::move(file), flags, view->attributes, &entry)) {
+  if (!ReplyWithOpen(call, std::move(file), flags, *view, &entry)) {
     mount.inodes.Forget(created, 1);
   }
   co_return absl::OkStatus();

@@ -39,8 +39,7 @@ bool HasPagesInUseOlderThan(const KernelInode& known, const Attributes& current)
 }  // namespace
 
 bool KernelInode::MissesChange(const Attributes& current) const {
-  return HasPagesInUseOlderThan(*this, current) && current.size == told.size &&
-         current.mtime == told.mtime;
+  return HasPagesInUseOlderThan(*this, current) && current.size == told.size;
 }
 
 InodeTable::InodeTable(FileSystem& files, InodeId root) : files_(files), root_(root) {

@@ -15,8 +15,9 @@ struct KernelInode {
   // Whether a shared mapping may hold changes that the kernel has not written back.
   bool MayBeDirty() const { return has_pages && mappable_writers > 0; }
 
-  // Whether open descriptors may be reading pages that are older than `current`. The kernel drops
-  // pages by itself when it sees a new size or mtime, but a file can change and keep both.
+  // Whether the daemon must drop pages, which open descriptors may read, before it tells `current`.
+  // A new size is left to the kernel, which drops them itself, and would ignore the size in a reply
+  // that a notification overtook. A new mtime is not: other readers slip past that drop.
   bool MissesChange(const Attributes& current) const;
 
   uint64_t lookups = 0;  // The kernel's references.

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import signal
+import sqlite3
 import struct
 
 from cluster import wait_until
@@ -153,3 +154,23 @@ def test_record_locks_end_with_the_right_close(t):
             os.close(os.dup(fd))
             assert not is_free(rival)
         assert is_free(rival)
+
+
+@scenario
+def test_sqlite_transactions_from_two_mounts(t):
+    """Ranks add rows to one database, each numbered from the rows that it sees."""
+    turns = 10
+
+    def rank_main(rank, root, barrier):
+        database = sqlite3.connect(root / "db", timeout=120, isolation_level=None)
+        database.execute("create table if not exists turns (number primary key, padding)")
+        for turn in range(turns):
+            database.execute("begin immediate")
+            database.execute("insert into turns select count(*), ? from turns",
+                             [t.data(3000, rank, turn)])
+            database.execute("commit")
+        barrier()
+        assert database.execute("pragma integrity_check").fetchall() == [("ok",)]
+        return database.execute("select count(*), max(number) from turns").fetchone()
+
+    assert t.ranks(4, rank_main) == [(4 * turns, 4 * turns - 1)] * 4

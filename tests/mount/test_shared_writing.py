@@ -141,3 +141,25 @@ def test_disjoint_ranges_of_one_file(t):
                 holds(root / name, data, f"{name}, {version}, on rank {rank}")
 
             t.ranks(4, rank_main)
+
+
+@scenario
+def test_racing_readers_see_each_overwrite(t):
+    """Readers poll a status word through cached descriptors; none gets one older than a sync."""
+    last, published = 300, counter()
+
+    def writer():
+        with opened(t.a / "f", os.O_WRONLY) as fd:
+            for number in range(1, last + 1):
+                write(fd, struct.pack("<Q", number), 0)
+                os.fsync(fd)
+                published.value = number
+
+    def reader(fd):
+        while (at_least := published.value) < last:
+            (seen,) = struct.unpack("<Q", os.pread(fd, 8, 0))
+            assert seen >= at_least, f"saw version {seen} after {at_least}"
+
+    (t.a / "f").write_bytes(bytes(8))
+    with opened(t.a / "f") as here, opened(t.b / "f") as there:
+        gather([Job(reader, fd) for fd in (here, here, there, there, there)] + [Job(writer)])
