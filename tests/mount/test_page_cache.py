@@ -9,6 +9,7 @@ import re
 
 import pytest
 
+from cluster import wait_until
 from helpers import KIB, MIB, Job, counting, data, opened, read_to_end, same
 
 LARGE = 20 * MIB
@@ -49,11 +50,17 @@ def test_opens_of_every_kind_and_mappings_agree(shared_cluster, folder, options,
 
 
 def test_a_small_file_is_fetched_once_until_it_changes(mount_pair, folder):
+    def opens_cached():
+        with counting(here) as counts, opened(folder / "f"):
+            pass
+        return counts["fuse_cached_opens_total"]
+
     here, there = mount_pair
     for version in range(2):
         with opened(there / folder.name / "f", os.O_WRONLY | os.O_CREAT) as fd:
             os.write(fd, data(MIB, version))
             os.utime(fd, (1, 1))
+        wait_until(opens_cached, "the file to be taken for settled")
         with counting(here) as counts:
             for _ in range(3):
                 same((folder / "f").read_bytes(), data(MIB, version))
