@@ -7,7 +7,8 @@
 //
 // Since every length comes before any payload, the receiver can take many payloads with one system
 // call, each straight into its destination. The control section is padded to kPrefixBytes, so that
-// reading that much never reaches into a payload. A batch with no frames is a keep-alive.
+// reading that much never reaches into a payload. A batch with no frames is a keep-alive
+// or a receipt.
 #pragma once
 
 #include <bit>
@@ -21,7 +22,11 @@ static_assert(std::endian::native == std::endian::little);
 
 struct BatchHeader {
   uint32_t control_bytes = 0;
-  uint32_t frames = 0;
+  uint16_t frames = 0;
+  // Not zero if the sender's kernel reads this batch straight from the sender's buffers, which stay
+  // untouchable until a later `received_bytes` from the other end has passed them.
+  uint16_t lent = 0;
+  uint64_t received_bytes = 0;  // How much of the opposite stream the sender has read.
 };
 
 enum class FrameKind : uint8_t { kRequest = 1, kReply = 2 };
@@ -36,7 +41,7 @@ struct FrameHeader {
   int32_t error_number = 0;
 };
 
-static_assert(sizeof(BatchHeader) == 8 && sizeof(FrameHeader) == 24);
+static_assert(sizeof(BatchHeader) == 16 && sizeof(FrameHeader) == 24);
 
 inline constexpr size_t kPrefixBytes = 256;
 

@@ -1,11 +1,14 @@
 #include "rpc/secure_socket.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <system_error>
 
@@ -13,6 +16,7 @@ namespace redfs {
 namespace {
 
 constexpr std::string_view kKeyIdentity = "redfs";
+constexpr int kPipeBytes = 1 * kMiB;  // The most that Linux allows by default.
 
 // The first bytes each way inside TLS. Its layout is the same in every protocol version.
 struct Hello {
@@ -87,6 +91,11 @@ Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role,
                     "release of RedFS on both",
                     peer_, theirs.version, kProtocolVersion));
   }
+  if (PeerIsLoopback()) {
+    // Loopback has no congestion to control, and pacing, as BBR does it, halves the rate there.
+    constexpr std::string_view kAlgorithm = "reno";
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kAlgorithm.data(), kAlgorithm.size());
+  }
   // OpenSSL reads no further than the record that it needs, so the rest is still in the socket.
   if (ours.wants_encryption == 0 && theirs.wants_encryption == 0) tls_.reset();
   co_return absl::OkStatus();
@@ -122,6 +131,36 @@ absl::StatusOr<size_t> SecureSocket::Receive(std::span<iovec> pieces) {
   if (tls_) return MoveThroughTls(pieces, /*sending=*/false);
   msghdr message = MessageOf(pieces);
   return Moved(recvmsg(socket_.get(), &message, 0));
+}
+
+bool SecureSocket::can_lend() {
+  if (tls_ || pipe_in_.valid()) return !tls_;
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return false;
+  pipe_out_ = Fd(ends[0]);
+  pipe_in_ = Fd(ends[1]);
+  // A user who has used up the allowance for pipes keeps a small one, which is only slower.
+  fcntl(pipe_in_.get(), F_SETPIPE_SZ, kPipeBytes);
+  return true;
+}
+
+absl::StatusOr<size_t> SecureSocket::Lend(std::span<iovec> pieces) {
+  REDFS_CHECK(pipe_in_.valid() && piped_bytes_ == 0);
+  const size_t count = std::min<size_t>(pieces.size(), IOV_MAX);
+  ASSIGN_OR_RETURN(piped_bytes_,
+                   Moved(vmsplice(pipe_in_.get(), pieces.data(), count, SPLICE_F_NONBLOCK)));
+  return piped_bytes_;
+}
+
+absl::StatusOr<bool> SecureSocket::Drain(bool more) {
+  const unsigned flags = SPLICE_F_NONBLOCK | (more ? SPLICE_F_MORE : 0);
+  while (piped_bytes_ > 0) {
+    ASSIGN_OR_RETURN(const size_t moved, Moved(splice(pipe_out_.get(), nullptr, socket_.get(),
+                                                      nullptr, piped_bytes_, flags)));
+    if (moved == 0) return false;
+    piped_bytes_ -= moved;
+  }
+  return true;
 }
 
 absl::StatusOr<size_t> SecureSocket::Moved(ssize_t result) const {

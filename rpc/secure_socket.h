@@ -48,6 +48,15 @@ class SecureSocket {
   absl::StatusOr<size_t> Send(std::span<iovec> pieces);
   absl::StatusOr<size_t> Receive(std::span<iovec> pieces);
 
+  // Like Send(), but the kernel takes references to the pages and copies nothing, so they must not
+  // change until the peer has read them. REQUIRES: can_lend().
+  absl::StatusOr<size_t> Lend(std::span<iovec> pieces);
+  bool can_lend();
+
+  // Passes on what Lend() has taken and the socket has not, and returns whether that was all of it.
+  // Until it was, nothing else may be sent. `more` says that further bytes follow at once.
+  absl::StatusOr<bool> Drain(bool more);
+
   // Makes every waiter wake and every later call fail.
   void Shutdown();
 
@@ -71,6 +80,9 @@ class SecureSocket {
   FdWatch watch_;
   std::string peer_;
   std::unique_ptr<ssl_st, TlsDeleter> tls_;
+  Fd pipe_in_;  // Lent pages reach the socket through a pipe.
+  Fd pipe_out_;
+  size_t piped_bytes_ = 0;
   bool shut_down_ = false;
 };
 

@@ -1,5 +1,7 @@
 #include "rpc/tcp_connection.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -12,6 +14,7 @@ namespace {
 
 Counter frames_sent("rpc_frames_sent_total");
 Counter batches_sent("rpc_batches_sent_total");
+Counter lent_bytes("rpc_lent_bytes_total");
 
 // Silence is counted in ticks and not by the clock, so that a process which was itself frozen does
 // not blame its peers when it wakes.
@@ -20,6 +23,11 @@ constexpr int kTicksPerSilenceLimit = 6;
 // After this many bytes the loop's other work gets a turn, while they are still in the cache.
 constexpr size_t kBytesPerTurn = 1 * kMiB;
 constexpr size_t kWorkPerBatch = 16 * kKiB;
+
+// A batch with less payload than this is cheaper to copy than to lend.
+constexpr size_t kMinLentBytes = 128 * kKiB;
+// How long a receipt waits for a batch that is leaving anyway.
+constexpr Duration kReceiptDelay = std::chrono::milliseconds(2);
 
 template <typename Header>
 Header TakeHeader(std::string_view& bytes) {
@@ -51,11 +59,12 @@ absl::Status CheckLimits(std::string_view message, const BufferList& payload) {
 }  // namespace
 
 TcpConnection::TcpConnection(std::shared_ptr<SecureSocket> socket, Service* service,
-                             BufferPool* pool, Duration silence_limit, TaskScope& scope)
+                             BufferPool* pool, const TransportOptions& options, TaskScope& scope)
     : socket_(std::move(socket)),
       service_(service),
       pool_(pool),
-      silence_limit_(silence_limit),
+      tick_(options.silence_limit / kTicksPerSilenceLimit),
+      ticks_per_answer_limit_(std::max<int64_t>(1, options.answer_limit / tick_)),
       scope_(scope) {}
 
 Task<absl::StatusOr<std::string>> TcpConnection::Call(MethodId method, std::string message,
@@ -94,6 +103,7 @@ Task<absl::Status> TcpConnection::ReceiveBatch() {
   if (batch.control_bytes < kPrefixBytes || batch.control_bytes > kMaxControlBytes) {
     co_return Malformed("a batch of an impossible size");
   }
+  TakeReceipt(batch);
   std::string control(rest);
   control.resize(batch.control_bytes - sizeof batch);
   if (control.size() > rest.size()) {
@@ -125,6 +135,7 @@ Task<absl::Status> TcpConnection::ReceiveBatch() {
       }
     }
   }
+  if (batch.lent != 0) OweReceipt();
   co_return absl::OkStatus();
 }
 
@@ -206,6 +217,7 @@ Task<absl::Status> TcpConnection::ReceiveExpected(bool ends_batch) {
     }
     silent_ticks_ = 0;
     received += moved;
+    received_bytes_ += moved;
     work_since_yield_ += moved;
     Advance(pieces, moved);
   }
@@ -266,43 +278,90 @@ void TcpConnection::SealBatch() {
   auto control = std::make_shared<std::string>(std::exchange(control_, {}));
   control->resize(std::max(control->size(), kPrefixBytes));
   batch_.control_bytes = control->size();
+  const bool lend = TotalSize(batch_payloads_) >= kMinLentBytes && socket_->can_lend();
+  batch_.lent = lend ? 1 : 0;
+  batch_.received_bytes = received_bytes_;
+  receipt_owed_ = false;
   std::memcpy(control->data(), &batch_, sizeof batch_);
-  outgoing_.push_back({Buffer({control, control->data()}, control->size()), batch_replies_});
-  for (Buffer& payload : batch_payloads_) outgoing_.push_back({std::move(payload)});
+  const auto queue = [&](Buffer bytes, uint32_t replies) {
+    queued_bytes_ += bytes.size();
+    outgoing_.push_back({std::move(bytes), replies, lend, queued_bytes_});
+  };
+  queue(Buffer({control, control->data()}, control->size()), std::exchange(batch_replies_, 0));
+  for (Buffer& payload : batch_payloads_) queue(std::move(payload), 0);
   batch_payloads_.clear();
   batch_ = {};
-  batch_replies_ = 0;
 }
 
 void TcpConnection::Flush() {
   if (closed() || send_blocked_) return;
   if (batch_.frames > 0) SealBatch();
-  while (!outgoing_.empty()) {
+  const absl::StatusOr<bool> emptied = SendQueued();
+  if (!emptied.ok()) {
+    End(emptied.status());
+  } else if (!*emptied) {
+    scope_.Spawn(FlushWhenWritable(shared_from_this()));
+  }
+}
+
+// Returns whether the socket took everything.
+absl::StatusOr<bool> TcpConnection::SendQueued() {
+  while (true) {
+    ASSIGN_OR_RETURN(const bool drained, socket_->Drain(/*more=*/!outgoing_.empty()));
+    if (!drained || outgoing_.empty()) return drained;
+    const bool lend = outgoing_.front().lend;
     sending_.clear();
-    for (size_t i = 0; i < std::min<size_t>(outgoing_.size(), IOV_MAX); ++i) {
-      sending_.push_back({outgoing_[i].bytes.data(), outgoing_[i].bytes.size()});
+    for (const Outgoing& next : outgoing_) {
+      if (next.lend != lend || sending_.size() == IOV_MAX) break;
+      const std::span<char> unsent =
+          next.bytes.span().last(std::min(next.bytes.size(), next.end - sent_bytes_));
+      sending_.push_back({unsent.data(), unsent.size()});
     }
-    const absl::StatusOr<size_t> sent = socket_->Send(sending_);
-    if (!sent.ok()) {
-      End(sent.status());
-      return;
-    }
-    if (*sent == 0) {
-      scope_.Spawn(FlushWhenWritable(shared_from_this()));
-      return;
-    }
-    sent_since_tick_ = true;
-    DropSent(*sent);
+    ASSIGN_OR_RETURN(const size_t sent, lend ? socket_->Lend(sending_) : socket_->Send(sending_));
+    if (sent == 0) return false;
+    if (lend) lent_bytes.Add(sent);
+    DropSent(sent);
   }
 }
 
 void TcpConnection::DropSent(size_t bytes) {
-  for (; bytes > 0 && bytes >= outgoing_.front().bytes.size(); outgoing_.pop_front()) {
-    bytes -= outgoing_.front().bytes.size();
+  sent_since_tick_ = true;
+  sent_bytes_ += bytes;
+  for (; !outgoing_.empty() && outgoing_.front().end <= sent_bytes_; outgoing_.pop_front()) {
     requests_in_progress_ -= outgoing_.front().replies;
+    if (outgoing_.front().lend) lent_.push_back(std::move(outgoing_.front()));
   }
-  if (bytes > 0) outgoing_.front().bytes = outgoing_.front().bytes.From(bytes);
+  if (!lent_.empty()) Watch();
   request_finished_.NotifyAll();
+}
+
+void TcpConnection::TakeReceipt(const BatchHeader& batch) {
+  while (!lent_.empty() && lent_.front().end <= batch.received_bytes) lent_.pop_front();
+}
+
+void TcpConnection::OweReceipt() {
+  receipt_owed_ = true;
+  if (receipt_timer_.is_set() || closed()) return;
+  receipt_timer_.Set(kReceiptDelay, [this] {
+    if (!receipt_owed_) return;
+    SealBatch();
+    Flush();
+  });
+}
+
+// The peer may yet read the pages that it was lent. Those that would now be reused are left to it,
+// and replaced by fresh ones, so that it cannot see another file's bytes. A buffer that is still
+// shared holds an append, which its node checks and refuses if it has changed.
+void TcpConnection::AbandonLent() {
+  if (!outgoing_.empty() && outgoing_.front().lend) lent_.push_back(std::move(outgoing_.front()));
+  outgoing_.clear();
+  for (; !lent_.empty(); lent_.pop_front()) {
+    const Buffer& bytes = lent_.front().bytes;
+    const bool whole_pages = reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes == 0;
+    if (whole_pages && bytes.unique()) {
+      madvise(bytes.data(), RoundDown(bytes.size(), kPageBytes), MADV_DONTNEED);
+    }
+  }
 }
 
 Task<> TcpConnection::FlushWhenWritable(std::shared_ptr<TcpConnection> /*self*/) {
@@ -316,16 +375,24 @@ Task<> TcpConnection::FlushWhenWritable(std::shared_ptr<TcpConnection> /*self*/)
 
 void TcpConnection::Watch() {
   if (watchdog_.is_set() || closed()) return;
-  watchdog_.Set(silence_limit_ / kTicksPerSilenceLimit, [this] { Tick(); });
+  watchdog_.Set(tick_, [this] { Tick(); });
 }
 
 void TcpConnection::Tick() {
-  const bool peer_owes = send_blocked_ || (!holding_back_ && (inside_batch_ || !calls_.empty()));
+  const bool peer_owes =
+      send_blocked_ || (!holding_back_ && (inside_batch_ || !calls_.empty() || !lent_.empty()));
   const bool we_owe = holding_back_ || requests_in_progress_ > 0;
   silent_ticks_ = peer_owes ? silent_ticks_ + 1 : 0;
   if (silent_ticks_ > kTicksPerSilenceLimit) {
     End(absl::UnavailableError(fmt::format("{} has stopped answering", peer())));
     return;
+  }
+  if (++ticks_ % ticks_per_answer_limit_ == 0) {
+    const uint64_t first_recent = std::exchange(first_recent_call_, next_call_);
+    if (std::ranges::any_of(calls_, [&](const auto& call) { return call.first < first_recent; })) {
+      End(WithErrno(absl::UnavailableError(fmt::format("a call to {} hangs", peer())), ETIMEDOUT));
+      return;
+    }
   }
   if (!std::exchange(sent_since_tick_, false) && we_owe && !send_blocked_) {
     SealBatch();
@@ -342,7 +409,7 @@ void TcpConnection::Close() {
 
 void TcpConnection::End(const absl::Status& cause) {
   if (closed()) return;
-  end_ = absl::UnavailableError(cause.message());
+  end_ = WithErrno(absl::UnavailableError(cause.message()), ErrnoOf(cause));
   socket_->Shutdown();
   watchdog_.Cancel();
   for (const auto& [id, call] : std::exchange(calls_, {})) {
@@ -351,7 +418,8 @@ void TcpConnection::End(const absl::Status& cause) {
   }
   answered_.clear();
   batch_payloads_.clear();
-  outgoing_.clear();
+  AbandonLent();
+  receipt_timer_.Cancel();
   request_finished_.NotifyAll();
 }
 

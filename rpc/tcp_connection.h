@@ -19,7 +19,7 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
  public:
   // `service` and `pool` may be null. The connection's tasks run in `scope`.
   TcpConnection(std::shared_ptr<SecureSocket> socket, Service* service, BufferPool* pool,
-                Duration silence_limit, TaskScope& scope);
+                const TransportOptions& options, TaskScope& scope);
 
   // Receives until the connection ends.
   Task<> Run();
@@ -40,6 +40,8 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   struct Outgoing {
     Buffer bytes;
     uint32_t replies = 0;  // How many a control section holds.
+    bool lend = false;
+    uint64_t end = 0;  // In the stream.
   };
 
   // Receiving.
@@ -55,7 +57,11 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   void Enqueue(FrameHeader header, std::string_view message, const BufferList& payload);
   void SealBatch();
   void Flush();
+  absl::StatusOr<bool> SendQueued();
   void DropSent(size_t bytes);
+  void TakeReceipt(const BatchHeader& batch);
+  void OweReceipt();
+  void AbandonLent();
   Task<> FlushWhenWritable(std::shared_ptr<TcpConnection> self);
 
   // Liveness.
@@ -66,7 +72,8 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   const std::shared_ptr<SecureSocket> socket_;
   Service* const service_;
   BufferPool* const pool_;
-  const Duration silence_limit_;
+  const Duration tick_;
+  const int64_t ticks_per_answer_limit_;
   TaskScope& scope_;
   absl::Status end_;
 
@@ -80,6 +87,9 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   std::vector<iovec> expected_;  // Where the next bytes of the stream go.
   size_t expected_bytes_ = 0;
   std::vector<uint64_t> answered_;  // Calls that are done once the expected bytes are in.
+  uint64_t received_bytes_ = 0;
+  bool receipt_owed_ = false;
+  Timer receipt_timer_;
   size_t work_since_yield_ = 0;
   bool inside_batch_ = false;
   bool holding_back_ = false;  // Not reading, for lack of memory or of request slots.
@@ -89,12 +99,17 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   uint32_t batch_replies_ = 0;
   BufferList batch_payloads_;
   std::deque<Outgoing> outgoing_;
+  std::deque<Outgoing> lent_;  // Sent, and not yet read by the peer.
+  uint64_t queued_bytes_ = 0;
+  uint64_t sent_bytes_ = 0;
   std::vector<iovec> sending_;
   bool flush_scheduled_ = false;
   bool send_blocked_ = false;
 
   Timer watchdog_;
   int silent_ticks_ = 0;
+  int64_t ticks_ = 0;
+  uint64_t first_recent_call_ = 0;  // Calls before it have had the answer limit by the next check.
   bool sent_since_tick_ = false;
 };
 

@@ -151,8 +151,7 @@ class TcpTransport final : public Transport {
     Timer deadline;
     deadline.Set(options_.silence_limit, [&socket] { socket->Shutdown(); });
     CO_RETURN_IF_ERROR(co_await socket->Handshake(tls_, role, options_.encrypt));
-    auto connection =
-        std::make_shared<TcpConnection>(socket, service, pool_, options_.silence_limit, scope_);
+    auto connection = std::make_shared<TcpConnection>(socket, service, pool_, options_, scope_);
     scope_.Spawn(Run(connection));
     co_return connection;
   }

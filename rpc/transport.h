@@ -20,6 +20,10 @@ struct TransportOptions {
   // A peer that owes an answer, or a handshake, and sends nothing for this long is disconnected.
   // A live peer that is only slow sends keep-alives.
   Duration silence_limit = std::chrono::seconds(3);
+
+  // A live peer that leaves a call unanswered for this long, or at most twice as long, is
+  // disconnected too, and the calls' errors carry ETIMEDOUT.
+  Duration answer_limit = Duration::max();
 };
 
 // Belongs to the loop that made it.

@@ -159,6 +159,24 @@ TEST_CASE_METHOD(Pair, "a slow answer is waited for, beyond the silence limit") 
   CHECK(result == absl::OkStatus());
 }
 
+TEST_CASE_METHOD(Pair, "a call that hangs on a live peer is given up at the answer limit") {
+  options.answer_limit = milliseconds(400);
+  const auto impatient = Transport::Tcp(options, nullptr);
+  const auto hanging = Must(Await(impatient->Connect(address, nullptr)));
+  const absl::Status status = Await(Echo(*hanging, kHold, 0, 1));
+  Await(impatient->Stop());
+  CHECK(absl::IsUnavailable(status));
+  CHECK(ErrnoOf(status) == ETIMEDOUT);
+}
+
+TEST_CASE_METHOD(Pair, "large payloads are lent to the kernel, and freed once they are read") {
+  const uint64_t before = Counter::ValueOf("rpc_lent_bytes_total");
+  Must(Await(Echo(*connection, kEcho, 3 * kMiB, 1)));
+  CHECK(Counter::ValueOf("rpc_lent_bytes_total") - before > 6 * kMiB);
+  AwaitCondition([&] { return pool->used_bytes() == 0; });
+  CHECK_FALSE(connection->closed());
+}
+
 TEST_CASE_METHOD(Pair, "a connection stops reading at its limit of requests") {
   std::vector<Task<absl::Status>> calls;
   for (size_t i = 0; i < kMaxRequestsInProgress + 50; ++i) {
@@ -180,7 +198,7 @@ TEST_CASE_METHOD(Pair, "an oversized call is refused before it is sent") {
 
 TEST_CASE_METHOD(Pair, "a peer that breaks the framing, or stalls in a frame, is disconnected") {
   struct Prefix {
-    BatchHeader batch{kPrefixBytes, 1};
+    BatchHeader batch{.control_bytes = kPrefixBytes, .frames = 1};
     FrameHeader frame{.call = 1, .method = kEcho, .kind = FrameKind::kRequest};
     std::array<char, kPrefixBytes - sizeof(BatchHeader) - sizeof(FrameHeader)> padding{};
   } prefix;
