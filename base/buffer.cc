@@ -21,6 +21,7 @@ Counter memory_waits("memory_waits_total");
 Counter copied_bytes("client_copied_bytes_total");
 
 constexpr std::array<size_t, 4> kPercentAtLevel = {50, 70, 85, 100};
+constexpr auto kReserveLevel = static_cast<size_t>(MemoryLevel::kReserve);
 constexpr Duration kPressurePeriod = std::chrono::milliseconds(10);
 constexpr size_t kMaxBudgetBytes = 1024 * kGiB;
 
@@ -69,7 +70,7 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
     REDFS_CHECK(size > 0 && size <= kMaxBufferBytes);
     const std::lock_guard lock(mutex_);
     const auto index = static_cast<size_t>(level);
-    if (!waiters_[index].empty()) return std::nullopt;
+    if (index != kReserveLevel && !waiters_[index].empty()) return std::nullopt;
     return Take(size, index);
   }
 
@@ -130,13 +131,20 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
     ServeWaiters();
   }
 
+  // In the reserve, small requests pass a large one, whose room they may be about to free.
   void ServeWaiters() {
     for (size_t level = waiters_.size(); level-- > 0;) {
-      for (auto& queue = waiters_[level]; !queue.empty(); queue.pop_front()) {
-        std::optional<Buffer> buffer = Take(queue.front()->size, level);
-        if (!buffer) return;
-        queue.front()->granted = *std::move(buffer);
-        std::exchange(queue.front()->resume, nullptr)();
+      std::deque<Waiter*>& queue = waiters_[level];
+      for (auto waiter = queue.begin(); waiter != queue.end();) {
+        if (std::optional<Buffer> buffer = Take((*waiter)->size, level)) {
+          (*waiter)->granted = *std::move(buffer);
+          std::exchange((*waiter)->resume, nullptr)();
+          waiter = queue.erase(waiter);
+        } else if (level == kReserveLevel) {
+          ++waiter;
+        } else {
+          break;
+        }
       }
     }
   }

@@ -13,6 +13,10 @@ namespace {
 constexpr size_t kEagerSteps = 2;
 constexpr uint64_t kMaxAppendBytes = 1 * kMiB;
 
+// A long stream is encoded this many stripes at a time, unless it is this many steps behind.
+constexpr uint64_t kStripesPerPiece = 4;
+constexpr uint64_t kMaxBacklogSteps = 3;
+
 }  // namespace
 
 GroupWriter::GroupWriter(StoreClient& store, BufferPool& pool, WriterTag tag,
@@ -23,6 +27,10 @@ void GroupWriter::Append(Buffer bytes) {
   REDFS_CHECK(!finishing_);
   held_.Push(std::move(bytes));
   if (length() - planned_.striped_length >= planned_.geometry.stripe_bytes()) changed_.NotifyAll();
+}
+
+void GroupWriter::SetStreaming(bool streaming) {
+  if (std::exchange(streaming_, streaming) && !streaming) changed_.NotifyAll();
 }
 
 void GroupWriter::RequestSync(uint64_t length) {
@@ -60,7 +68,7 @@ Task<absl::Status> GroupWriter::Run(Placement placement) {
       if (length() > planned_.striped_length) co_await SendShortStripe();
       break;
     } else if (only_tail_left && std::min(sync_length_, length()) > planned_.length) {
-      SendRedo();
+      co_await SendRedo();
     } else {
       co_await changed_.Wait();
     }
@@ -73,13 +81,21 @@ uint64_t GroupWriter::StripesToSend() const {
   const Geometry& geometry = planned_.geometry;
   const uint64_t most = RoundDown(kMaxAppendBytes, geometry.unit) * geometry.k;
   const uint64_t full = RoundDown(length() - planned_.striped_length, geometry.stripe_bytes());
-  const bool awaited = finishing_ || sync_length_ > planned_.length;
-  return awaited || full >= most || steps_.size() < kEagerSteps ? std::min(full, most) : 0;
+  const bool eager = is_awaited() || (!streaming_ && steps_.size() < kEagerSteps);
+  return eager || full >= most ? std::min(full, most) : 0;
+}
+
+// A program that writes one call at a time leaves the loop idle between its calls. Doing a step's
+// work in pieces, with a look for the next call after each, fills those gaps.
+Task<> GroupWriter::LetWritesIn() const {
+  const uint64_t backlog = length() - planned_.striped_length;
+  if (is_patient() && backlog < kMaxBacklogSteps * kMaxAppendBytes * planned_.geometry.k)
+    co_await Yield();
 }
 
 // The appends for the next `bytes` of the stream, cut into stripes of `unit`.
-std::vector<ShardAppend> GroupWriter::EncodeStripes(uint64_t bytes, uint32_t unit,
-                                                    const Buffer& parity) const {
+Task<std::vector<ShardAppend>> GroupWriter::EncodeStripes(uint64_t bytes, uint32_t unit,
+                                                          Buffer parity) const {
   const Geometry& geometry = planned_.geometry;
   const uint64_t shard_offset = planned_.striped_length / geometry.k;
   std::vector<ShardAppend> appends;
@@ -112,33 +128,44 @@ std::vector<ShardAppend> GroupWriter::EncodeStripes(uint64_t bytes, uint32_t uni
       for (Buffer& piece : data[column]) add(column, std::move(piece));
     }
     for (uint32_t row = 0; row < geometry.m; ++row) add(geometry.k + row, parity_at(row));
+    if ((stripe + 1) % kStripesPerPiece == 0) co_await LetWritesIn();
   }
   for (size_t i = 0; i < appends.size(); ++i) appends[i].checksums = summers[i].checksums();
   std::erase_if(appends, [](const ShardAppend& append) { return append.bytes.empty(); });
-  return appends;
+  co_return appends;
+}
+
+size_t GroupWriter::ParityBytes(uint64_t column_bytes) const {
+  return column_bytes * std::max(1U, planned_.geometry.m);  // The pool has no empty buffers.
 }
 
 Task<> GroupWriter::SendStripes(uint64_t bytes) {
   const Geometry geometry = planned_.geometry;
-  const size_t parity_bytes = std::max<size_t>(1, bytes / geometry.k * geometry.m);
-  const Buffer parity = co_await pool_.Acquire(parity_bytes, MemoryLevel::kReserve);
-  std::vector<ShardAppend> appends = EncodeStripes(bytes, geometry.unit, parity);
+  std::optional<Buffer> parity =
+      pool_.TryAcquire(ParityBytes(bytes / geometry.k), MemoryLevel::kReserve);
+  if (!parity) {
+    // The pool may have room, yet no long run of it until this very group has freed some.
+    bytes = geometry.stripe_bytes();
+    parity = co_await pool_.Acquire(ParityBytes(geometry.unit), MemoryLevel::kReserve);
+  }
+  std::vector<ShardAppend> appends = co_await EncodeStripes(bytes, geometry.unit, *parity);
+  for (ShardAppend& append : appends) append.patient = is_patient();
   planned_.striped_length += bytes;
   planned_.length = planned_.striped_length;
   planned_.redo.reset();
-  Launch(std::move(appends));
+  co_await Launch(std::move(appends));
 }
 
 Task<> GroupWriter::SendShortStripe() {
   planned_.length = length();
   planned_.redo.reset();
   const uint32_t unit = planned_.short_unit();
-  const size_t parity_bytes = std::max<size_t>(1, size_t{unit} * planned_.geometry.m);
-  const Buffer parity = co_await pool_.Acquire(parity_bytes, MemoryLevel::kReserve);
-  Launch(EncodeStripes(planned_.tail_bytes(), unit, parity));
+  const Buffer parity = co_await pool_.Acquire(ParityBytes(unit), MemoryLevel::kReserve);
+  std::vector<ShardAppend> appends = co_await EncodeStripes(planned_.tail_bytes(), unit, parity);
+  co_await Launch(std::move(appends));
 }
 
-void GroupWriter::SendRedo() {
+Task<> GroupWriter::SendRedo() {
   if (!planned_.redo) {
     // Successive redos of a group take turns on its devices.
     const GroupId id = store_.NewId();
@@ -163,28 +190,32 @@ void GroupWriter::SendRedo() {
                        summer.checksums()});
   }
   planned_.length = length();
-  Launch(std::move(appends));
+  co_await Launch(std::move(appends));
 }
 
-void GroupWriter::Launch(std::vector<ShardAppend> appends) {
-  steps_.push_back({planned_});
-  sending_.Spawn(Complete(steps_.back(), std::move(appends)));
+Task<> GroupWriter::Launch(std::vector<ShardAppend> appends) {
+  steps_.push_back({planned_, appends.size()});
+  Step& step = steps_.back();
+  for (ShardAppend& append : appends) {
+    sending_.Spawn(Send(step, std::move(append)));
+    co_await LetWritesIn();
+  }
 }
 
-Task<> GroupWriter::Complete(Step& step, std::vector<ShardAppend> appends) {
-  std::vector<Task<absl::Status>> calls;
-  calls.reserve(appends.size());
-  for (ShardAppend& append : appends) calls.push_back(store_.Append(tag_, std::move(append)));
-  step.result = co_await AllOf(std::move(calls));
-  for (; !steps_.empty() && steps_.front().result; steps_.pop_front()) Retire(steps_.front());
+Task<> GroupWriter::Send(Step& step, ShardAppend append) {
+  const absl::Status status = co_await store_.Append(tag_, std::move(append));
+  step.result.Update(status);
+  if (--step.unanswered > 0) co_return;
+  for (; !steps_.empty() && steps_.front().unanswered == 0; steps_.pop_front()) {
+    Retire(steps_.front());
+  }
   changed_.NotifyAll();
   on_progress_();
 }
 
 void GroupWriter::Retire(const Step& step) {
-  const absl::Status result = step.result.value_or(absl::UnknownError("in flight"));
-  failure_.Update(result);
-  broken_ = broken_ || !result.ok();
+  failure_.Update(step.result);
+  broken_ = broken_ || !step.result.ok();
   if (step.outcome.redo != durable_.redo) Discard(broken_ ? step.outcome.redo : durable_.redo);
   if (broken_) return;
   durable_ = step.outcome;

@@ -26,6 +26,9 @@ class GroupWriter {
   // Adds bytes, which must not change while they are held.
   void Append(Buffer bytes);
 
+  // Says that nobody is likely to wait for the next stripes, so they can go in larger appends.
+  void SetStreaming(bool streaming);
+
   // Asks for the first `length` bytes to become durable, even if they do not fill a stripe.
   void RequestSync(uint64_t length);
 
@@ -66,16 +69,21 @@ class GroupWriter {
   // Appends that leave together.
   struct Step {
     Group outcome;  // The group once this step and all before it are durable.
-    std::optional<absl::Status> result;
+    size_t unanswered = 0;
+    absl::Status result;
   };
 
+  bool is_awaited() const { return finishing_ || sync_length_ > planned_.length; }
+  bool is_patient() const { return streaming_ && !is_awaited(); }
   uint64_t StripesToSend() const;
-  std::vector<ShardAppend> EncodeStripes(uint64_t bytes, uint32_t unit, const Buffer& parity) const;
+  Task<> LetWritesIn() const;
+  Task<std::vector<ShardAppend>> EncodeStripes(uint64_t bytes, uint32_t unit, Buffer parity) const;
+  size_t ParityBytes(uint64_t column_bytes) const;
   Task<> SendStripes(uint64_t bytes);
   Task<> SendShortStripe();
-  void SendRedo();
-  void Launch(std::vector<ShardAppend> appends);
-  Task<> Complete(Step& step, std::vector<ShardAppend> appends);
+  Task<> SendRedo();
+  Task<> Launch(std::vector<ShardAppend> appends);
+  Task<> Send(Step& step, ShardAppend append);
   void Retire(const Step& step);
   void Discard(const std::optional<Redo>& redo);
 
@@ -87,6 +95,7 @@ class GroupWriter {
   ByteQueue held_;
   uint64_t sync_length_ = 0;
   bool finishing_ = false;
+  bool streaming_ = false;
 
   std::optional<ColumnCoder> encoder_;
   Group durable_;

@@ -11,7 +11,9 @@ namespace {
 Counter failovers("client_group_failovers_total");
 
 constexpr uint64_t kMaxGroupBytes = 64 * kMiB;
-constexpr uint64_t kMaxUnstripedBytes = 24 * kMiB;
+constexpr uint64_t kMaxUnstripedBytes = 64 * kMiB;
+// A writer that has gone this far without a sync is taken to be streaming.
+constexpr uint64_t kStreamingBytes = 16 * kMiB;
 constexpr uint64_t kStagingBytes = Geometry{}.stripe_bytes();
 
 // Space that was freed a moment ago takes a heartbeat or two to come back.
@@ -79,6 +81,7 @@ void StreamWriter::Append(Buffer bytes) {
     return;
   }
   const auto part = std::prev(parts_.end());
+  part->writer.SetStreaming(length_ - sync_length_ >= kStreamingBytes);
   part->writer.Append(std::move(bytes));
   if (part->writer.length() >= part->limit) CutAt(part, part->limit);
 }
@@ -89,7 +92,10 @@ void StreamWriter::Finish() {
 }
 
 void StreamWriter::Reclaim() {
-  if (!has_open_group() || parts_.back().writer.is_at_rest()) Finish();
+  if (has_open_group() && parts_.back().writer.is_at_rest()) Finish();
+  staging_ = {};
+  // Stripes that were waiting for company leave now.
+  if (has_open_group()) parts_.back().writer.SetStreaming(false);
 }
 
 void StreamWriter::StartPart(Parts::iterator before, uint64_t start, BufferList bytes,

@@ -50,14 +50,18 @@ class FileTable final : public FileSystem {
   Task<absl::StatusOr<SpaceUsage>> GetSpaceUsage() override;
 
   // A handle has been dropped.
-  void Release(InodeId inode) {
-    if (!stopped_) scope_.Spawn(Detach(inode));
+  void Release(InodeId inode, OpenMode mode) {
+    if (stopped_) return;
+    Entry& entry = files_.at(inode);
+    if (mode.write) entry.settled_losses = entry.file->losses();
+    scope_.Spawn(Detach(inode));
   }
 
  private:
   struct Entry {
     std::shared_ptr<OpenFile> file;
     size_t users = 0;  // Handles, and those that are still being released. Each has a pin.
+    uint64_t settled_losses = 0;  // The file's losses when a writer last closed it.
   };
 
   std::shared_ptr<OpenFile> Find(InodeId inode) const {
@@ -90,7 +94,7 @@ class Handle final : public FileHandle {
       : table_(table), file_(std::move(file)), inode_(inode), mode_(mode) {}
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
-  ~Handle() override { table_.Release(inode_); }
+  ~Handle() override { table_.Release(inode_, mode_); }
 
   InodeId inode() const override { return inode_; }
   const OpenMode& mode() const override { return mode_; }
@@ -275,16 +279,21 @@ Task<absl::StatusOr<InodeView>> FileTable::SetAttributes(InodeId inode,
 }
 
 Task<absl::Status> FileTable::CommitBeforeMove(InodeId directory, std::string name) {
-  const auto is_dirty = [](const auto& entry) { return entry.second.file->has_local_writes(); };
-  if (std::ranges::none_of(files_, is_dirty)) co_return absl::OkStatus();
+  if (files_.empty()) co_return absl::OkStatus();
   CO_ASSIGN_OR_RETURN(const InodeView moved, co_await meta_->Lookup(directory, std::move(name)));
   if (!S_ISDIR(moved.attributes.mode)) {
-    co_return co_await Commit(moved.attributes.inode, CommitReason::kClose);
+    CO_RETURN_IF_ERROR(co_await Commit(moved.attributes.inode, CommitReason::kClose));
+    // A file whose writer has yet to learn of a loss must not take the place of a good one.
+    const auto found = files_.find(moved.attributes.inode);
+    if (found != files_.end() && found->second.file->losses() != found->second.settled_losses) {
+      co_return found->second.file->last_loss();
+    }
+    co_return absl::OkStatus();
   }
   // Which open files lie under a directory is not known here.
   std::vector<Task<absl::Status>> commits;
-  for (const auto& entry : files_) {
-    if (is_dirty(entry)) commits.push_back(Commit(entry.first, CommitReason::kTimer));
+  for (const auto& [inode, entry] : files_) {
+    if (entry.file->has_local_writes()) commits.push_back(Commit(inode, CommitReason::kTimer));
   }
   co_return co_await AllOf(std::move(commits));
 }

@@ -106,14 +106,12 @@ void FileWriter::EndCommit() {
   stream_.ForgetClosed();
 }
 
-Task<FileDelta> FileWriter::Abandon(FileState committed) {
-  co_await stream_.Stop();
+FileDelta FileWriter::Abandon(FileState committed) {
   StreamWriter::Changes changes = stream_.TakeChanges(UINT64_MAX);
-  FileDelta delta{.size = committed.size,
-                  .inline_data = std::move(committed.inline_data),
-                  .groups = std::move(changes.groups),
-                  .garbage = std::move(changes.garbage)};
-  co_return delta;
+  return {.size = committed.size,
+          .inline_data = std::move(committed.inline_data),
+          .groups = std::move(changes.groups),
+          .garbage = std::move(changes.garbage)};
 }
 
 }  // namespace redfs

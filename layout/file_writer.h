@@ -54,8 +54,8 @@ class FileWriter {
   Task<absl::StatusOr<std::optional<FileDelta>>> BeginCommit(bool requested);
   void EndCommit();
 
-  // Stops the stream, and returns a delta that only frees what was written and never committed.
-  Task<FileDelta> Abandon(FileState committed);
+  // A delta that only frees what was written and never committed. REQUIRES: the stream is stopped.
+  FileDelta Abandon(FileState committed);
 
  private:
   struct Layer {

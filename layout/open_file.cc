@@ -58,8 +58,10 @@ Task<> OpenFile::Attach() {
 Task<> OpenFile::Detach() {
   if (--handles_ > 0 || !writer_) co_return;
   readahead_.Reclaim();
-  // A log is likely to be opened and appended to again, so its group stays open for a while.
-  if (writer_->write_once() || !writer_->stream().has_open_group()) {
+  // A log is likely to be opened and appended to again, so its group stays open for a while. That
+  // also keeps the file's space if it is deleted, so a large file's does not.
+  constexpr uint64_t kLargestLog = 64 * kMiB;
+  if (writer_->write_once() || !writer_->stream().has_open_group() || size() > kLargestLog) {
     ReleaseWriterSoon();
   } else if (writer_->dirty()) {
     background_.Spawn(CommitInBackground());

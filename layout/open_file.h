@@ -95,7 +95,7 @@ class OpenFile {
 
   // These need `layout_mutex_`.
   Task<absl::Status> SendCommit(bool requested);
-  Task<> LoseChanges(absl::Status cause);
+  void LoseChanges(const absl::Status& cause);
 
   void Publish();
   void ReleaseWriterSoon();
@@ -107,6 +107,8 @@ class OpenFile {
   Readahead readahead_;
   std::unique_ptr<FileWriter> writer_;
   bool writer_lost_ = false;
+  bool commit_in_doubt_ = false;
+  uint64_t shrinks_ = 0;  // A read that overlaps one may hold zeros for what was cut off.
   bool releasing_ = false;
   bool closed_ = false;
   size_t handles_ = 0;

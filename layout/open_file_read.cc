@@ -6,6 +6,11 @@
 #include "layout/open_file.h"
 
 namespace redfs {
+namespace {
+
+constexpr int kAttemptsWithoutPause = 4;
+
+}  // namespace
 
 bool OpenFile::Knows(DataVersion version, ByteRange range) const {
   return committed_.has_state() && committed_.state().version >= version &&
@@ -44,12 +49,13 @@ Task<absl::Status> OpenFile::FetchLayout(uint64_t offset, bool fresh) {
 }
 
 void OpenFile::SetState(FileState state) {
+  if (state.size < committed_.state().size) ++shrinks_;
   if (committed_.SetState(std::move(state))) readahead_.Invalidate(kWholeFile);
 }
 
 Task<absl::Status> OpenFile::ReadOnce(uint64_t offset, std::span<char> destination) {
   const ByteRange range{offset, offset + destination.size()};
-  while (true) {
+  for (int attempt = 0; attempt < kAttemptsWithoutPause; ++attempt) {
     CO_RETURN_IF_ERROR(co_await Learn(DataVersion{}, range));
     const DataVersion version = committed_.state().version;
     const absl::Status status =
@@ -68,6 +74,7 @@ Task<absl::Status> OpenFile::ReadOnce(uint64_t offset, std::span<char> destinati
     }
     co_return WithErrno(status, EIO);
   }
+  co_return absl::UnavailableError("the file keeps changing, and its bytes cannot be read");
 }
 
 Task<absl::StatusOr<BufferList>> OpenFile::Read(DataVersion version, uint64_t offset, size_t size) {
@@ -75,9 +82,9 @@ Task<absl::StatusOr<BufferList>> OpenFile::Read(DataVersion version, uint64_t of
   CO_RETURN_IF_ERROR(co_await Learn(version, start));
   while (offset < this->size() && size > 0) {
     const ByteRange range{offset, offset + std::min<uint64_t>(size, this->size() - offset)};
+    const uint64_t shrinks = shrinks_;
     absl::StatusOr<BufferList> views = co_await readahead_.Read(range, this->size());
-    // What was cut off meanwhile may have been read as zeros.
-    if (!views.ok() || range.to <= this->size()) co_return views;
+    if (!views.ok() || shrinks == shrinks_) co_return views;
   }
   co_return BufferList();
 }
@@ -89,8 +96,9 @@ Task<absl::StatusOr<size_t>> OpenFile::ReadInto(DataVersion version, uint64_t of
   Backoff backoff(loop_.io_timeout());
   while (offset < size() && !destination.empty()) {
     const size_t count = std::min<uint64_t>(destination.size(), size() - offset);
+    const uint64_t shrinks = shrinks_;
     const absl::Status status = co_await ReadOnce(offset, destination.first(count));
-    if (status.ok() && offset + count <= size()) co_return count;
+    if (status.ok() && shrinks == shrinks_) co_return count;
     if (status.ok()) continue;
     if (!absl::IsUnavailable(status)) co_return status;
     const bool again = co_await backoff.Pause();

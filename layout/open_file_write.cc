@@ -77,6 +77,7 @@ Task<absl::Status> OpenFile::Truncate(uint64_t size) {
   const Mutex::Guard guard = co_await change_mutex_.Lock();
   CO_RETURN_IF_ERROR(co_await EnsureWriter());
   const ByteRange changed{std::min(size, this->size()), kMaxFileBytes};
+  if (size < this->size()) ++shrinks_;
   writer_->Truncate(size);
   NoteChange(changed);
   co_return co_await Commit(CommitReason::kSync);
@@ -117,7 +118,7 @@ Task<absl::Status> OpenFile::Commit(CommitReason reason) {
       writer_->stream().Finish();
     }
     const absl::Status status = co_await SendCommit(reason != CommitReason::kTimer);
-    if (!status.ok()) co_await LoseChanges(status);
+    if (!status.ok()) LoseChanges(status);
   }
   if (losses() != losses_before) co_return last_loss();
   co_return absl::OkStatus();
@@ -127,7 +128,9 @@ Task<absl::Status> OpenFile::SendCommit(bool requested) {
   CO_ASSIGN_OR_RETURN(const std::optional<FileDelta> delta,
                       co_await writer_->BeginCommit(requested));
   if (delta) {
+    commit_in_doubt_ = true;
     CO_ASSIGN_OR_RETURN(FileState state, co_await loop_.Commit(inode_, writer_->epoch(), *delta));
+    commit_in_doubt_ = false;
     committed_.Apply(*delta, std::move(state));
     loop_.TrimLayouts();
   }
@@ -137,23 +140,19 @@ Task<absl::Status> OpenFile::SendCommit(bool requested) {
 }
 
 // The file goes back to its last commit.
-Task<> OpenFile::LoseChanges(absl::Status cause) {
-  writer_lost_ = true;
-  readahead_.Invalidate(kWholeFile);
-  Publish();
-  const int error = ErrnoOf(cause) == ENOSPC ? ENOSPC : EIO;
+void OpenFile::LoseChanges(const absl::Status& cause) {
+  // The loss is counted first: a handle on another thread must not find the file clean and whole.
   if (writer_->dirty()) {
     LogError("writes to inode {} are lost: {}", Raw(inode_), cause);
     const std::lock_guard lock(published_mutex_);
+    const int error = ErrnoOf(cause) == ENOSPC ? ENOSPC : EIO;
     last_loss_ = WithErrno(Annotate(cause, "a write was lost"), error);
     ++losses_;
   }
-  // Only a lack of space leaves no doubt about what is committed, and a server to tell.
-  const FileDelta delta = co_await writer_->Abandon(committed_.state());
-  if (error == ENOSPC) {
-    absl::StatusOr<FileState> state = co_await loop_.Commit(inode_, writer_->epoch(), delta);
-    if (state.ok()) SetState(*std::move(state));
-  }
+  writer_lost_ = true;
+  ++shrinks_;
+  readahead_.Invalidate(kWholeFile);
+  Publish();
   ReleaseWriterSoon();
 }
 
@@ -173,8 +172,16 @@ Task<> OpenFile::DropWriter() {
   if (!writer_) co_return;
   const Mutex::Guard guard = co_await layout_mutex_.Lock();
   co_await writer_->stream().Stop();
+  // If it was the stream that failed, and not a commit, there is no doubt about what is committed.
+  if (writer_lost_ && !commit_in_doubt_) {
+    FileDelta delta = writer_->Abandon(committed_.state());
+    absl::StatusOr<FileState> state =
+        co_await loop_.Commit(inode_, writer_->epoch(), std::move(delta));
+    if (state.ok()) SetState(*std::move(state));
+  }
   writer_.reset();
   writer_lost_ = false;
+  commit_in_doubt_ = false;
   commit_timer_.Cancel();
   idle_timer_.Cancel();
   co_await loop_.ReleaseDelegation(inode_);

@@ -31,7 +31,9 @@ Task<> Readahead::Stop() {
 Task<absl::StatusOr<BufferList>> Readahead::Read(ByteRange range, uint64_t file_size) {
   ByteRange cover{RoundDown(range.from, kPageBytes),
                   std::min(RoundUp(range.to, kPageBytes), file_size)};
-  if (range.from + kFooterBytes >= file_size) cover = {FooterStart(file_size), file_size};
+  if (range.from + kFooterBytes >= file_size && !Gaps(cover).empty()) {
+    cover = {FooterStart(file_size), file_size};
+  }
 
   // One buffer backs all the gaps, and is taken before any slice is: a read never holds memory
   // while it waits for more.
@@ -97,7 +99,7 @@ std::vector<ByteRange> Readahead::Gaps(ByteRange range) const {
 Readahead::SlicePtr Readahead::AddSlice(ByteRange range, Buffer bytes, uint64_t file_size) {
   auto slice = std::make_shared<Slice>(Slice{.range = range,
                                              .bytes = std::move(bytes),
-                                             .in_footer = range.to > FooterStart(file_size),
+                                             .in_footer = range.from >= FooterStart(file_size),
                                              .last_used = Loop::Current().now()});
   slices_.emplace(range.to, slice);
   if (!idle_timer_.is_set()) idle_timer_.Set(kIdleLimit, [this] { DropIdle(); });

@@ -20,7 +20,8 @@ class Streams {
  public:
   static constexpr size_t kMaxStreams = 16;
   static constexpr uint64_t kMinWindow = 128 * kKiB;
-  static constexpr uint64_t kMaxWindow = 16 * kMiB;
+  // A larger window pushes what it fetched out of the processor's cache before it is read.
+  static constexpr uint64_t kMaxWindow = 8 * kMiB;
 
   // Notes a read, and returns the range that should be on its way ahead of it. That is empty unless
   // the read continues a stream.

@@ -9,14 +9,26 @@ constexpr Duration kProbePeriod = std::chrono::milliseconds(250);
 constexpr Duration kProbeGrace = std::chrono::milliseconds(500);
 constexpr Duration kMapWait = std::chrono::milliseconds(500);
 
+// A node that is alive and leaves a call unanswered has a disk that hangs. It would accept a new
+// connection, so it is left alone for a while instead.
+constexpr Duration kAnswerLimit = std::chrono::seconds(20);
+constexpr Duration kQuarantine = std::chrono::seconds(60);
+
+TransportOptions WithAnswerLimit(TransportOptions options) {
+  options.answer_limit = std::min(options.answer_limit, kAnswerLimit);
+  return options;
+}
+
 }  // namespace
 
 NodeDirectory::NodeDirectory(const TransportOptions& options, MapSource source)
-    : transport_(Transport::Tcp(options, nullptr)), source_(std::move(source)) {}
+    : transport_(Transport::Tcp(WithAnswerLimit(options), nullptr)), source_(std::move(source)) {}
 
 Task<> NodeDirectory::Stop() {
   scope_.Spawn(transport_->Stop());
   co_await scope_.Stop();
+  // Connections must be destroyed on their own loop, which this object need not be.
+  for (auto& [name, node] : nodes_) node.connection.reset();
 }
 
 void NodeDirectory::RefreshIfOlder(Duration age) {
@@ -45,6 +57,7 @@ Task<> NodeDirectory::Fetch() {
       Node& node = nodes_[device.node];
       // A node that has restarted deserves a fresh start.
       if (node.address != device.address || (device.up && !node.up)) node.failure = {};
+      if (node.address != device.address) node.quarantined_until = {};
       node.name = device.node;
       node.address = device.address;
       node.up = device.up;
@@ -103,11 +116,13 @@ void NodeDirectory::ReportUnavailable(DeviceId device, const Connection& connect
   if (node == nullptr || node->connection.get() != &connection || stopping()) return;
   std::exchange(node->connection, nullptr)->Close();
   Suspect(*node, cause);
+  if (ErrnoOf(cause) == ETIMEDOUT) node->quarantined_until = Clock::now() + kQuarantine;
   StartDial(*node);
 }
 
 void NodeDirectory::StartDial(Node& node) {
-  if (!node.dialling && !stopping()) scope_.Spawn(Dial(node));
+  if (node.dialling || stopping() || Clock::now() < node.quarantined_until) return;
+  scope_.Spawn(Dial(node));
 }
 
 Task<> NodeDirectory::Dial(Node& node) {

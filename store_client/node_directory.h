@@ -59,6 +59,7 @@ class NodeDirectory {
     absl::Status failure;  // Not OK while it is a suspect.
     bool dialling = false;
     Instant dialled_at;
+    Instant quarantined_until;
     Condition dialled;
   };
 

@@ -121,6 +121,7 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   request.mutable_checksums()->Add(append.checksums.begin(), append.checksums.end());
   request.set_inode(Raw(writer.inode));
   request.set_writer(Raw(writer.mount));
+  request.set_patient(append.patient);
   appends.Add();
   appended_bytes.Add(TotalSize(append.bytes));
   Transfer transfer{.send = std::move(append.bytes)};

@@ -25,6 +25,7 @@ struct ShardAppend {
   uint64_t offset = 0;
   BufferList bytes;
   std::vector<uint32_t> checksums;  // Of each page touched, from the page's start.
+  bool patient = false;             // No program waits for it.
 };
 
 // A run of a shard's bytes, and the memory that it is to be scattered over.

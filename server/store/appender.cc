@@ -81,7 +81,7 @@ struct Appender::Pending {
   // The body as whole pages. Valid once the append is placed.
   std::span<char> body() const { return {append.payload.data(), split.body_pages() * kPageBytes}; }
 
-  const Append& append;
+  Append& append;
   Split split;
   Shard& shard;
   Buffer head;      // The new image of the page that the head fills up, if there is a head.
@@ -238,6 +238,8 @@ Task<> Appender::Complete(Transaction transaction) {
     if (failure.ok()) {
       Record(*pending, transaction.defer_bodies, batch);
       recorded.push_back(pending);
+      // The next arrival reuses the memory while it is still in the processor's cache.
+      pending->append.payload = {};
     } else {
       parts_.space.Free(pending->shard.id, pending->extents);
       pending->Finish(failure);
@@ -246,7 +248,10 @@ Task<> Appender::Complete(Transaction transaction) {
 
   if (!recorded.empty()) {
     const FlushDevice flush = pieces.empty() ? FlushDevice::kNo : FlushDevice::kFirst;
-    status = co_await parts_.committer.Commit(std::move(batch), flush);
+    const bool patient =
+        std::ranges::all_of(recorded, [](const Pending* one) { return one->append.patient; });
+    const uint64_t patient_bytes = patient ? transaction.bytes : 0;
+    status = co_await parts_.committer.Commit(std::move(batch), flush, patient_bytes);
   }
   for (Pending* pending : recorded) {
     // After a failed commit the index may or may not name the space, so it stays taken.
@@ -303,7 +308,7 @@ void Appender::Publish(const Pending& pending) {
   if (shard.durable_length == 0) ++created_shards_;
   shard.durable_length = pending.split.end;
   shard.durable_last_checksum = pending.append.checksums.back();
-  appended_bytes.Add(pending.append.payload.size());
+  appended_bytes.Add(pending.split.head_bytes + pending.split.body_bytes);
 }
 
 // Succeeds once the shard durably holds the very bytes that the append brings again.

@@ -33,6 +33,7 @@ struct Append {
   std::span<const uint32_t> checksums;
   InodeId inode{};
   MountId writer{};
+  bool patient = false;  // No program waits for it.
 };
 
 // Belongs to one loop.

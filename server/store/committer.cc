@@ -11,42 +11,50 @@ namespace {
 
 Counter commits("store_commits_total");
 
+constexpr Duration kPatience = std::chrono::milliseconds(15);
+constexpr uint64_t kMaxPatientBytes = 8 * kMiB;
+
 }  // namespace
 
-Task<absl::Status> Committer::Commit(IndexBatch batch, FlushDevice flush) {
+Task<absl::Status> Committer::Commit(IndexBatch batch, FlushDevice flush, uint64_t patient_bytes) {
   if (!failure_.ok()) co_return failure_;
   const uint64_t number = ++last_number_;
-  {
-    const std::lock_guard lock(mutex_);
-    std::ranges::move(batch, std::back_inserter(waiting_.batch));
-    waiting_.flush |= flush == FlushDevice::kFirst;
-    waiting_.last_number = number;
-  }
-  absl::Status status;
-  std::function<void()> sync = [&] { status = SyncThrough(number); };
-  co_await sync_thread_.Run(std::move(sync));
-  if (status.ok()) {
-    durable_number_ = std::max(durable_number_, number);
-  } else if (failure_.ok()) {
-    failure_ = status;
-    LogError("{}; the device is read-only until this node is restarted", status);
-  }
-  co_return status;
+  if (!waiting_) waiting_ = std::make_unique<Group>();
+  Group& group = *waiting_;
+  std::ranges::move(batch, std::back_inserter(group.batch));
+  group.flush |= flush == FlushDevice::kFirst;
+  group.patient_bytes += patient_bytes;
+  group.due |= patient_bytes == 0 || group.patient_bytes >= kMaxPatientBytes;
+  if (group.due) became_due_.NotifyAll();
+  if (!std::exchange(syncing_, true)) Loop::Current().AtEndOfTurn([this] { Spawn(SyncGroups()); });
+  co_await group.ended.Wait();
+  if (!IsDurable(number)) co_return failure_;
+  co_return absl::OkStatus();
 }
 
-absl::Status Committer::SyncThrough(uint64_t number) {
-  if (number <= synced_number_) return absl::OkStatus();  // It went with an earlier one.
-  Group group;
-  {
-    const std::lock_guard lock(mutex_);
-    std::swap(group, waiting_);
+// Runs only while a commit waits, which keeps this object alive.
+Task<> Committer::SyncGroups() {
+  while (waiting_) {
+    if (!waiting_->due) co_await became_due_.WaitFor(kPatience);
+    const std::unique_ptr<Group> group = std::move(waiting_);
+    const uint64_t last_number = last_number_;
+    absl::Status status = failure_;
+    std::function<void()> sync = [&] {
+      if (status.ok() && group->flush) status = device_.Flush();
+      if (status.ok()) status = index_.Commit(group->batch);
+    };
+    co_await sync_thread_.Run(std::move(sync));
+    if (status.ok()) {
+      durable_number_ = last_number;
+      commits.Add();
+    } else if (failure_.ok()) {
+      // Not ENOSPC, whatever the cause: freeing space will not help, so writers must go elsewhere.
+      failure_ = WithErrno(status, EIO);
+      LogError("{}; the device is read-only until this node is restarted", status);
+    }
+    group->ended.NotifyAll();
   }
-  if (sync_failure_.ok() && group.flush) sync_failure_ = device_.Flush();
-  if (sync_failure_.ok()) sync_failure_ = index_.Commit(group.batch);
-  RETURN_IF_ERROR(sync_failure_);
-  synced_number_ = group.last_number;
-  commits.Add();
-  return absl::OkStatus();
+  syncing_ = false;
 }
 
 }  // namespace redfs::store

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
+#include <memory>
 
 #include "base/threads.h"
 #include "server/store/device.h"
@@ -19,7 +19,10 @@ class Committer {
 
   // Commits take effect in the order in which they are awaited. After one has failed, nobody knows
   // what the disks hold, so all later ones fail too.
-  Task<absl::Status> Commit(IndexBatch batch, FlushDevice flush);
+  //
+  // A commit with `patient_bytes`, the size of the data that it covers, is one that no program
+  // waits for. It may wait a few milliseconds for more to share its syncs.
+  Task<absl::Status> Commit(IndexBatch batch, FlushDevice flush, uint64_t patient_bytes = 0);
 
   // Commits are numbered from 1.
   uint64_t next_number() const { return last_number_ + 1; }
@@ -31,26 +34,23 @@ class Committer {
   struct Group {
     IndexBatch batch;
     bool flush = false;
-    uint64_t last_number = 0;
+    bool due = false;
+    uint64_t patient_bytes = 0;
+    Condition ended;
   };
 
-  absl::Status SyncThrough(uint64_t number);
+  Task<> SyncGroups();
 
   Device& device_;
   Index& index_;
 
-  // The loop's.
   uint64_t last_number_ = 0;
   uint64_t durable_number_ = 0;
   absl::Status failure_;
 
-  std::mutex mutex_;
-  Group waiting_;
-
-  // The sync thread's.
-  uint64_t synced_number_ = 0;
-  absl::Status sync_failure_;
-
+  std::unique_ptr<Group> waiting_;
+  bool syncing_ = false;
+  Condition became_due_;
   WorkerPool sync_thread_{"store-sync", 1};
 };
 

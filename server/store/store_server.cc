@@ -88,6 +88,7 @@ class Node final : public StoreServer, private Service {
         .checksums = {call.checksums().data(), static_cast<size_t>(call.checksums_size())},
         .inode = InodeId{call.inode()},
         .writer = MountId{call.writer()},
+        .patient = call.patient(),
     });
     CO_RETURN_IF_ERROR(co_await append);
     co_return Reply{};

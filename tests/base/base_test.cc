@@ -117,6 +117,24 @@ TEST_CASE("a full level waits and asks for memory back, while higher levels are 
   CHECK(calls >= 3);
 }
 
+Task<> AcquireInto(BufferPool& pool, size_t size, Buffer& result) {
+  result = co_await pool.Acquire(size, MemoryLevel::kReserve);
+}
+
+TEST_CASE("in a fragmented pool, small reserve requests pass a large one") {
+  TestLoop();
+  const auto pool = Must(BufferPool::Create(BufferPool::kMinBudgetBytes));
+  BufferList held;
+  while (auto buffer = pool->TryAcquire(kMiB, MemoryLevel::kReserve)) held.push_back(*buffer);
+  for (size_t i = 0; i < held.size(); i += 2) held[i] = {};
+  Buffer large;
+  Spawn(AcquireInto(*pool, 2 * kMiB, large));
+  CHECK(Await(pool->Acquire(kMiB, MemoryLevel::kReserve)).size() == kMiB);
+  CHECK(large.empty());
+  held.clear();
+  AwaitCondition([&] { return !large.empty(); });
+}
+
 TEST_CASE("the checksum is CRC32C, and can be carried on") {
   CHECK(~ExtendCrc32c(UINT32_MAX, "123456789") == 0xE3069283);
   const std::string bytes = RandomBytes(5000, 1);

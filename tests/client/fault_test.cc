@@ -112,6 +112,7 @@ TEST_CASE("a full cluster loses the write aloud, keeps what was synced, and leak
   CHECK(ErrnoOf(status) == ENOSPC);
   CHECK(ErrnoOf(TryWrite(file, 0, "x")) == ENOSPC);
   CHECK(ErrnoOf(Await(file->Flush())) == ENOSPC);
+  CHECK(ErrnoOf(Await(cluster.fs().Rename({kRootInode, "f", kRootInode, "good"}))) == ENOSPC);
   file = Cluster::Open(cluster.fs(), file->inode());
   RequireSame(Read(file, 0, kMiB), kept);
 
