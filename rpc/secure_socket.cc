@@ -119,11 +119,11 @@ Task<absl::Status> SecureSocket::DriveTls(std::function<int()> step) {
   co_return Lost("it did not answer in time");
 }
 
-absl::StatusOr<size_t> SecureSocket::Send(std::span<iovec> pieces) {
+absl::StatusOr<size_t> SecureSocket::Send(std::span<iovec> pieces, bool more) {
   if (shut_down_) return Lost("the connection was closed");
   if (tls_) return MoveThroughTls(pieces, /*sending=*/true);
   const msghdr message = MessageOf(pieces);
-  return Moved(sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
+  return Moved(sendmsg(socket_.get(), &message, MSG_NOSIGNAL | (more ? MSG_MORE : 0)));
 }
 
 absl::StatusOr<size_t> SecureSocket::Receive(std::span<iovec> pieces) {

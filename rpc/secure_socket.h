@@ -45,7 +45,8 @@ class SecureSocket {
   Task<absl::Status> Handshake(const TlsContext& context, Role role, bool encrypt);
 
   // Move as many bytes as can be moved now; 0 means "wait". The end of the stream is an error.
-  absl::StatusOr<size_t> Send(std::span<iovec> pieces);
+  // `more` says that further bytes follow at once.
+  absl::StatusOr<size_t> Send(std::span<iovec> pieces, bool more = false);
   absl::StatusOr<size_t> Receive(std::span<iovec> pieces);
 
   // Like Send(), but the kernel takes references to the pages and copies nothing, so they must not
@@ -54,7 +55,7 @@ class SecureSocket {
   bool can_lend();
 
   // Passes on what Lend() has taken and the socket has not, and returns whether that was all of it.
-  // Until it was, nothing else may be sent. `more` says that further bytes follow at once.
+  // Until it was, nothing else may be sent.
   absl::StatusOr<bool> Drain(bool more);
 
   // Makes every waiter wake and every later call fail.

@@ -278,17 +278,22 @@ void TcpConnection::SealBatch() {
   auto control = std::make_shared<std::string>(std::exchange(control_, {}));
   control->resize(std::max(control->size(), kPrefixBytes));
   batch_.control_bytes = control->size();
-  const bool lend = TotalSize(batch_payloads_) >= kMinLentBytes && socket_->can_lend();
+  // Receipts queue behind requests that wait for memory, so what is lent must never fill the pool.
+  const bool roomy = pool_ == nullptr || pool_->used_bytes() < pool_->budget_bytes() / 4;
+  const bool lend = roomy && TotalSize(batch_payloads_) >= kMinLentBytes && socket_->can_lend();
   batch_.lent = lend ? 1 : 0;
   batch_.received_bytes = received_bytes_;
   receipt_owed_ = false;
   std::memcpy(control->data(), &batch_, sizeof batch_);
-  const auto queue = [&](Buffer bytes, uint32_t replies) {
-    queued_bytes_ += bytes.size();
-    outgoing_.push_back({std::move(bytes), replies, lend, queued_bytes_});
-  };
-  queue(Buffer({control, control->data()}, control->size()), std::exchange(batch_replies_, 0));
-  for (Buffer& payload : batch_payloads_) queue(std::move(payload), 0);
+  // Only whole pages of payload are lent: nothing would show that a control section had changed.
+  queued_bytes_ += control->size();
+  outgoing_.push_back({Buffer({control, control->data()}, control->size()),
+                       std::exchange(batch_replies_, 0), /*lend=*/false, queued_bytes_});
+  for (Buffer& payload : batch_payloads_) {
+    queued_bytes_ += payload.size();
+    const bool whole_pages = payload.size() % kPageBytes == 0;
+    outgoing_.push_back({std::move(payload), 0, lend && whole_pages, queued_bytes_});
+  }
   batch_payloads_.clear();
   batch_ = {};
 }
@@ -317,7 +322,9 @@ absl::StatusOr<bool> TcpConnection::SendQueued() {
           next.bytes.span().last(std::min(next.bytes.size(), next.end - sent_bytes_));
       sending_.push_back({unsent.data(), unsent.size()});
     }
-    ASSIGN_OR_RETURN(const size_t sent, lend ? socket_->Lend(sending_) : socket_->Send(sending_));
+    const bool more = sending_.size() < outgoing_.size();
+    ASSIGN_OR_RETURN(const size_t sent,
+                     lend ? socket_->Lend(sending_) : socket_->Send(sending_, more));
     if (sent == 0) return false;
     if (lend) lent_bytes.Add(sent);
     DropSent(sent);
@@ -357,10 +364,8 @@ void TcpConnection::AbandonLent() {
   outgoing_.clear();
   for (; !lent_.empty(); lent_.pop_front()) {
     const Buffer& bytes = lent_.front().bytes;
-    const bool whole_pages = reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes == 0;
-    if (whole_pages && bytes.unique()) {
-      madvise(bytes.data(), RoundDown(bytes.size(), kPageBytes), MADV_DONTNEED);
-    }
+    const bool aligned = reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes == 0;
+    if (aligned && bytes.unique()) madvise(bytes.data(), bytes.size(), MADV_DONTNEED);
   }
 }
 

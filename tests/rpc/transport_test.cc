@@ -172,9 +172,16 @@ TEST_CASE_METHOD(Pair, "a call that hangs on a live peer is given up at the answ
 TEST_CASE_METHOD(Pair, "large payloads are lent to the kernel, and freed once they are read") {
   const uint64_t before = Counter::ValueOf("rpc_lent_bytes_total");
   Must(Await(Echo(*connection, kEcho, 3 * kMiB, 1)));
-  CHECK(Counter::ValueOf("rpc_lent_bytes_total") - before > 6 * kMiB);
+  CHECK(Counter::ValueOf("rpc_lent_bytes_total") - before == 6 * kMiB);
   AwaitCondition([&] { return pool->used_bytes() == 0; });
   CHECK_FALSE(connection->closed());
+}
+
+TEST_CASE_METHOD(Pair, "lent replies cannot keep out the requests that their receipts follow") {
+  std::vector<Task<absl::Status>> calls;
+  for (uint64_t i = 0; i < 40; ++i) calls.push_back(Echo(*connection, kEcho, 3 * kMiB, i));
+  Must(Await(AllOf(std::move(calls))));
+  CHECK(service.handled == 40);
 }
 
 TEST_CASE_METHOD(Pair, "a connection stops reading at its limit of requests") {
