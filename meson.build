@@ -52,7 +52,13 @@ subdir('usrbio')
 subdir('cli')
 
 # Declared here so that they appear at the top of the build folder.
-redfs = executable('redfs', 'cli/main.cc', dependencies: [cli_dep, dependency('CLI11')])
+# Small requests spend a tenth of their time in glibc's allocator. Sanitizers bring their own.
+allocator_dep = get_option('b_sanitize') == 'none' ? cpp.find_library('mimalloc') : []
+redfs = executable(
+  'redfs',
+  'cli/main.cc',
+  dependencies: [allocator_dep, cli_dep, dependency('CLI11')],
+)
 custom_target(
   output: 'mount.redfuse',
   command: ['ln', '-sf', redfs.name(), '@OUTPUT@'],
