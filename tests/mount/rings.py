@@ -16,13 +16,18 @@ from conftest import RUN
 MIB = 1 << 20
 
 
+def install_for(python, target, environment):
+    """Builds the packages for an interpreter, into the folder `target`."""
+    # Optimising the bindings would take longer than all of these tests.
+    settings = {"CFLAGS": "-O0", "CXXFLAGS": "-O0", "PATH": "/usr/lib/ccache:" + os.environ["PATH"]}
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target", target,
+        ROOT / "usrbio/python", env=environment | settings)
+
+
 @functools.cache
 def _install(config):
     target = config.stash[RUN].new_directory()
-    # Optimising the bindings would take longer than all of these tests.
-    settings = {"CFLAGS": "-O0", "CXXFLAGS": "-O0", "PATH": "/usr/lib/ccache:" + os.environ["PATH"]}
-    run(sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target",
-        target, ROOT / "usrbio/python", env=os.environ | settings)
+    install_for(sys.executable, target, os.environ)
     sys.path.insert(0, str(target))
     os.environ["PYTHONPATH"] = str(target)
 
