@@ -40,6 +40,7 @@ rocksdb_dep = dependency('rocksdb').partial_dependency(link_args: true, links: t
 subdir('base')
 subdir('proto')
 subdir('rpc')
+subdir('server/rocks')
 subdir('server/store')
 subdir('server/meta')
 subdir('store_client')

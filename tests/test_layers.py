@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 ROWS = [
     ["base"],
-    ["rpc", "proto"],
+    ["rpc", "proto", "server/rocks"],
     ["store_client"],
     ["readahead", "ec", "meta_client"],
     ["layout"],

@@ -13,12 +13,11 @@ meta_server_lib = static_library(
   'namespace_service.cc',
   'node_table.cc',
   'posix_acl.cc',
-  'prewritten_log.cc',
   'reaper.cc',
   'rocks_store.cc',
   'sessions.cc',
   'tree_change.cc',
-  dependencies: [proto_dep, rpc_dep, rocksdb_dep],
+  dependencies: [proto_dep, rpc_dep, rocks_dep],
 )
 meta_server_dep = declare_dependency(
   link_with: meta_server_lib,

@@ -2,9 +2,6 @@
 
 #include <fcntl.h>
 #include <rocksdb/cache.h>
-#include <rocksdb/db.h>
-#include <rocksdb/filter_policy.h>
-#include <rocksdb/table.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -15,7 +12,7 @@
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/threads.h"
-#include "server/meta/prewritten_log.h"
+#include "server/rocks/database.h"
 
 namespace redfs::meta {
 namespace {
@@ -23,24 +20,19 @@ namespace {
 Counter syncs("meta_syncs_total");
 Counter writes("meta_write_transactions_total");
 
-absl::Status FromRocks(const rocksdb::Status& status) {
-  if (status.ok()) return absl::OkStatus();
-  if (status.IsNoSpace()) return ErrnoError(ENOSPC, "the metadata store");
-  return absl::InternalError("the metadata store: " + status.ToString());
-}
+constexpr std::string_view kSubject = "the metadata store";
+
+absl::Status FromRocks(const rocksdb::Status& status) { return rocks::ToStatus(status, kSubject); }
 
 rocksdb::Options MakeOptions(uint64_t memory_bytes) {
   rocksdb::BlockBasedTableOptions table;
   table.block_cache = rocksdb::NewLRUCache(memory_bytes / 2, 2);
-  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
-  // Indexes and filters count against the cache, in pieces, so that no size of store outgrows it.
-  table.cache_index_and_filter_blocks = true;
+  // Indexes and filters come in pieces, so that no size of store outgrows the cache.
   table.pin_l0_filter_and_index_blocks_in_cache = true;
   table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
   table.partition_filters = true;
 
-  rocksdb::Options options;
-  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  rocksdb::Options options = rocks::BaseOptions(table);
   options.create_if_missing = true;
   options.write_buffer_size = std::min(memory_bytes / 8, 32 * kMiB);
   options.max_write_buffer_number = 3;
@@ -50,10 +42,6 @@ rocksdb::Options MakeOptions(uint64_t memory_bytes) {
   options.compression = rocksdb::kLZ4Compression;
   options.manual_wal_flush = true;
   options.max_open_files = 512;
-  options.stats_dump_period_sec = 0;
-  options.stats_persist_period_sec = 0;
-  options.keep_log_file_num = 2;
-  options.max_log_file_size = 4 * kMiB;
   return options;
 }
 
@@ -212,8 +200,7 @@ class RocksTransaction final : public Transaction {
 
 class RocksStore final : public KvStore {
  public:
-  RocksStore(std::shared_ptr<void> log, rocksdb::DB* db)
-      : log_(std::move(log)), db_(db), commits_(*db) {}
+  explicit RocksStore(std::shared_ptr<rocksdb::DB> db) : db_(std::move(db)), commits_(*db_) {}
 
   std::unique_ptr<Transaction> Begin() override {
     return std::make_unique<RocksTransaction>(*db_, commits_, running_);
@@ -224,8 +211,7 @@ class RocksStore final : public KvStore {
   }
 
  private:
-  std::shared_ptr<void> log_;
-  std::unique_ptr<rocksdb::DB> db_;
+  const std::shared_ptr<rocksdb::DB> db_;
   GroupCommit commits_;
   bool running_ = false;  // A transaction has begun and not reached Finish().
 };
@@ -253,11 +239,8 @@ absl::StatusOr<std::optional<std::string>> PeekRocksStore(const std::string& dir
 absl::StatusOr<std::unique_ptr<KvStore>> OpenRocksStore(const std::string& directory,
                                                         uint64_t memory_bytes) {
   RETURN_IF_ERROR(MakeDirectory(directory));
-  rocksdb::DB* db = nullptr;
-  rocksdb::Options options = MakeOptions(memory_bytes);
-  std::shared_ptr<void> log = UsePrewrittenLog(options);
-  RETURN_IF_ERROR(FromRocks(rocksdb::DB::Open(options, directory, &db)));
-  return std::make_unique<RocksStore>(std::move(log), db);
+  ASSIGN_OR_RETURN(auto db, rocks::Open(MakeOptions(memory_bytes), directory, kSubject));
+  return std::make_unique<RocksStore>(std::move(db));
 }
 
 }  // namespace redfs::meta
