@@ -83,6 +83,7 @@ Task<absl::StatusOr<FileState>> HeldDelegations::Commit(InodeId inode, Epoch epo
 }
 
 void HeldDelegations::AdoptFirst(Ticket ticket, InodeId inode) {
+  cache_.NoteHeld(inode);
   if ((cache_.recent().Since(ticket, inode) & wire::RIGHT_CONTENT) != 0 || held_.contains(inode)) {
     Return(inode, kFirstEpoch);
     return;

@@ -79,6 +79,8 @@ class InodeCache {
 
   void Pin(InodeId inode) { ++pins_[inode].count; }
   void Unpin(InodeId inode);
+  // Has Shed() give back a hold that may have come with no right.
+  void NoteHeld(InodeId inode) { Use(inode); }
   bool pinned(InodeId inode) const { return pins_.contains(inode); }
   std::vector<InodeId> Pinned() const;
 

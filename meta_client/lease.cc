@@ -20,6 +20,10 @@ constexpr int kRenewalsPerLease = 4;
 constexpr Duration kShortestPause = milliseconds(10);
 constexpr Duration kLongestPause = milliseconds(250);
 
+// A server whose disk has hung still sends keep-alives and renews leases.
+constexpr Duration kLeaveLimit = std::chrono::seconds(3);
+constexpr Duration kShortestAttachLimit = std::chrono::seconds(10);
+
 // Unlike the loop's clock, this one runs on while the machine is suspended.
 Duration BootTime() {
   timespec now{};
@@ -55,7 +59,11 @@ Task<> Lease::Stop() {
   if (std::exchange(stopped_, true)) co_return;
   expires_at_ = {};
   changed_.NotifyAll();
-  if (attached_) co_await IgnoreResult(CallInBackground(connection_, wire::META_LEAVE, ""));
+  if (attached_) {
+    Timer patience;
+    patience.Set(kLeaveLimit, [this] { Disconnect(); });
+    co_await IgnoreResult(CallInBackground(connection_, wire::META_LEAVE, ""));
+  }
   Disconnect();
   co_await transport_->Stop();
   co_await tasks_.Stop();
@@ -75,19 +83,29 @@ Task<absl::StatusOr<std::string>> Lease::Exchange(MethodId method,
 
 Task<absl::StatusOr<std::string>> Lease::SendUntilAnswered(
     MethodId method, const google::protobuf::MessageLite& request, const CallOptions& options) {
-  std::optional<Instant> deadline;
+  bool timed_out = false;
+  std::shared_ptr<Connection> connection;  // That the request is waiting on.
+  Timer patience;
+  if (options.interrupted == nullptr) {
+    // Only a break ends a call in flight. It also stops the server from acting on it later.
+    patience.Set(options_.io_timeout, [&] {
+      timed_out = true;
+      if (connection != nullptr && connection == connection_) Disconnect();
+      changed_.NotifyAll();
+    });
+  }
   std::optional<MountId> sent_as;
   while (!stopped_) {
     if (options.interrupted != nullptr && *options.interrupted) co_return ErrnoError(EINTR);
+    if (timed_out) {
+      // Nothing recalls what a mount's own change makes stale, and this one may have been made.
+      if (options.changes_state && sent_as) expires_at_ = {};
+      if (last_failure_.ok()) co_return ErrnoError(EIO, "the metadata server took too long");
+      co_return ErrnoError(EIO, fmt::format("no metadata server answered ({})", last_failure_));
+    }
     if (attached_ && !valid()) Disconnect();
     if (!attached_) {
-      if (!deadline || options.interrupted != nullptr)
-        deadline = Clock::now() + options_.io_timeout;
-      const Duration left = *deadline - Clock::now();
-      if (left <= Duration::zero() && options.interrupted == nullptr) {
-        co_return ErrnoError(EIO, fmt::format("no metadata server answered ({})", last_failure_));
-      }
-      co_await changed_.WaitFor(std::max(left, kShortestPause));
+      co_await changed_.Wait();
       continue;
     }
     if (options.changes_state && sent_as && *sent_as != mount_) {
@@ -95,10 +113,10 @@ Task<absl::StatusOr<std::string>> Lease::SendUntilAnswered(
     }
     sent_as = mount_;
     calls.Add();
-    const std::shared_ptr<Connection> connection = connection_;
+    connection = connection_;
     auto reply = co_await connection->Call(method, request.SerializeAsString(), nullptr);
     if (!absl::IsUnavailable(reply.status())) co_return reply;
-    if (connection == connection_) Disconnect();
+    if (std::exchange(connection, nullptr) == connection_) Disconnect();
   }
   co_return Stopped();
 }
@@ -175,6 +193,9 @@ Task<absl::Status> Lease::AttachToAny() {
     const auto connection = co_await transport_->Connect(server, this);
     status = connection.status();
     if (!status.ok()) continue;
+    Timer patience;
+    patience.Set(std::max(options_.io_timeout, kShortestAttachLimit),
+                 [&connection] { (*connection)->Close(); });
     status = co_await AttachOn(*connection);
     if (status.ok()) break;
     (*connection)->Close();

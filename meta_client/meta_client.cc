@@ -209,7 +209,11 @@ class Client final : public MetaClient, private Tenant {
   }
 
   Task<absl::StatusOr<Delegation>> AcquireDelegation(InodeId inode) override {
-    return delegations_.Acquire(inode);
+    const bool lost_before = locks_.Lost(inode);
+    CO_ASSIGN_OR_RETURN(Delegation delegation, co_await delegations_.Acquire(inode));
+    if (lost_before || !locks_.Lost(inode)) co_return delegation;
+    delegations_.Release(inode);
+    co_return ErrnoError(EIO, "a lock on the file was lost while the mount was cut off");
   }
   void ReleaseDelegation(InodeId inode) override { delegations_.Release(inode); }
   void OnDelegationRecalled(std::function<void(InodeId)> handler) override {

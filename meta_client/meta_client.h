@@ -83,7 +83,7 @@ class KernelCache {
   ~KernelCache() = default;
 };
 
-// Belongs to the loop that made it. Calls wait out a server's restart, for up to `io_timeout`, and
+// Belongs to the loop that made it. Calls wait out a restart or a stall for up to `io_timeout`, and
 // take effect once however often they are sent. Errors carry the errno that a program should see;
 // an inode that no longer exists is ESTALE. Permissions are the caller's to check.
 //
@@ -141,7 +141,8 @@ class MetaClient {
                                                         bool fresh) = 0;
 
   // Waits until this mount is the file's only writer. Makes no call if the mount still has the
-  // delegation from Create() or an earlier use. REQUIRES: it is not in use on this mount.
+  // delegation from Create() or an earlier use. It is EIO if a lock on the file is lost meanwhile,
+  // since the caller's change may rest on that lock. REQUIRES: it is not in use on this mount.
   virtual Task<absl::StatusOr<Delegation>> AcquireDelegation(InodeId inode) = 0;
 
   // Ends the use that AcquireDelegation() began. The delegation goes back to the server at once if

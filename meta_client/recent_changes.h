@@ -34,8 +34,9 @@ class RecentChanges {
   void NoteEverything() { everything_at_ = ++clock_; }
 
   void NoteCommit(InodeId inode, DataVersion version) {
-    ++clock_;
-    newer_[inode].committed = version;
+    Changes& changes = newer_[inode];
+    changes.committed = version;
+    changes.committed_at = ++clock_;
   }
 
   // The rights that a reply can no longer give.
@@ -56,7 +57,8 @@ class RecentChanges {
   bool Overtaken(Ticket ticket, InodeId inode, DataVersion version) const {
     const auto has_later = [&](const Generation& generation) {
       const auto found = generation.find(inode);
-      return found != generation.end() && found->second.committed > version;
+      return found != generation.end() && found->second.committed_at > Raw(ticket) &&
+             found->second.committed > version;
     };
     return Raw(ticket) < forgotten_ || has_later(newer_) || has_later(older_);
   }
@@ -67,6 +69,7 @@ class RecentChanges {
   struct Changes {
     std::array<uint64_t, 3> at{};  // For each kind of right.
     DataVersion committed{};
+    uint64_t committed_at = 0;
   };
   using Generation = absl::flat_hash_map<InodeId, Changes>;
 

@@ -43,7 +43,7 @@ Task<absl::Status> Delegations::TakeFromHolder(const Caller& caller, InodeId ino
     const auto held = held_.find(inode);
     if (held == held_.end() || held->second.mount == caller.mount()) co_return absl::OkStatus();
     const std::shared_ptr<Session> holder = sessions_.Get(held->second.mount);
-    if (holder->expired()) {
+    if (sessions_.MayFence(*holder)) {
       CO_RETURN_IF_ERROR(co_await sessions_.Fence(holder, "another mount wants to write its file"));
       continue;
     }
@@ -64,6 +64,10 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Grant(const Caller& caller, Inode
   DeviceSet freed;
   auto content = co_await Transact(files_, RaiseEpoch, inode, freed);
   dead_shards_.NoteQueued(freed);
+  if (content.ok()) {
+    const absl::Status trimmed = co_await FinishTruncate(caller, inode, *content);
+    if (!trimmed.ok()) content = trimmed;
+  }
   co_await change.AwaitRecalls();
 
   const Epoch being_raised{};
@@ -93,8 +97,21 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Commit(Caller caller,
   CO_ASSIGN_OR_RETURN(wire::Content content,
                       co_await Transact(files_, CommitFile, mount, request, freed));
   dead_shards_.NoteQueued(freed);
+  CO_RETURN_IF_ERROR(co_await FinishTruncate(caller, inode, content));
   co_await change.AwaitRecalls();
   co_return Report(caller, inode, std::move(content), since, change);
+}
+
+// If this is cut short, the repeated commit or the next grant takes it up.
+Task<absl::Status> Delegations::FinishTruncate(const Caller& caller, InodeId inode,
+                                               wire::Content& content) {
+  while (content.file().trim_from() != 0) {
+    CO_RETURN_IF_ERROR(caller.CheckCurrent());
+    DeviceSet freed;
+    CO_ASSIGN_OR_RETURN(content, co_await Transact(files_, TrimSome, inode, freed));
+    dead_shards_.NoteQueued(freed);
+  }
+  co_return absl::OkStatus();
 }
 
 wire::Inode Delegations::Report(const Caller& caller, InodeId inode, wire::Content content,

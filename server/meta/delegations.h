@@ -53,6 +53,7 @@ class Delegations {
   bool Holds(MountId mount, InodeId inode, Epoch epoch) const;
   Task<absl::Status> TakeFromHolder(const Caller& caller, InodeId inode);
   Task<absl::StatusOr<wire::Inode>> Grant(const Caller& caller, InodeId inode);
+  Task<absl::Status> FinishTruncate(const Caller& caller, InodeId inode, wire::Content& content);
   wire::Inode Report(const Caller& caller, InodeId inode, wire::Content content,
                      Grants::Moment since, const Grants::Change& change);
 

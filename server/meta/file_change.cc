@@ -1,4 +1,4 @@
-// CommitFile(), RaiseEpoch() and PurgeSome(): the rules of each change to the flat namespace.
+// The rules of each change to the flat namespace.
 #include <algorithm>
 #include <map>
 
@@ -57,6 +57,7 @@ class FileChange {
 
   Task<absl::Status> Apply(const FileDelta& delta);
   Task<absl::Status> CloseOpenGroups();
+  Task<absl::Status> Trim();
   Task<absl::StatusOr<wire::Content>> Finish();
 
  private:
@@ -80,7 +81,7 @@ class FileChange {
   Transaction& transaction_;
   const InodeId inode_;
   wire::FileRecord file_;
-  const uint64_t stored_blocks_;  // None is stored from this index on.
+  uint64_t stored_blocks_;  // Those from this index on are absent, or left to Trim().
   DeviceSet& freed_;
   std::map<uint64_t, ExtentMap> blocks_;
   std::map<GroupId, GroupChange> groups_;
@@ -91,6 +92,12 @@ Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
   if (delta.size > kMaxFileBytes) co_return ErrnoError(EFBIG);
   if (delta.inline_data.size() > std::min(kMaxInlineBytes, delta.size)) {
     co_return BadDelta("it has too much inline data");
+  }
+  // Inline data may not stand beside extents, even those past the end.
+  const uint64_t trim_from = DivideUp(delta.size, kBlockBytes) + kKeysPerScan;
+  if (trim_from < stored_blocks_ && delta.inline_data.empty()) {
+    stored_blocks_ = trim_from;
+    file_.set_trim_from(trim_from);
   }
   for (const Group& group : delta.groups) {
     CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(group.id));
@@ -131,6 +138,15 @@ Task<absl::Status> FileChange::CloseOpenGroups() {
     CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(id));
     if (change->group) change->group->closed = true;
   }
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> FileChange::Trim() {
+  stored_blocks_ = kMaxBlocks;
+  CO_ASSIGN_OR_RETURN(const uint64_t next,
+                      co_await OpenSomeStoredBlocks(file_.trim_from(), kMaxBlocks));
+  for (auto& [index, block] : blocks_) Erase(block, 0, kMaxFileBytes);
+  file_.set_trim_from(next == kMaxBlocks ? 0 : next);
   co_return absl::OkStatus();
 }
 
@@ -319,6 +335,7 @@ Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId
     co_return co_await ReadContent(transaction, inode);
   }
   if (file.epoch() != request.epoch()) co_return DelegationLostError();
+  if (file.trim_from() != 0) co_return BadDelta("the truncate before it has not finished");
   last_commit.set_origin(Raw(mount));
   last_commit.set_serial(request.sequence());
 
@@ -334,6 +351,15 @@ Task<absl::StatusOr<wire::Content>> RaiseEpoch(Transaction& transaction, InodeId
   file.set_epoch(file.epoch() + 1);
   FileChange change(transaction, inode, std::move(file), freed);
   CO_RETURN_IF_ERROR(co_await change.CloseOpenGroups());
+  co_return co_await change.Finish();
+}
+
+Task<absl::StatusOr<wire::Content>> TrimSome(Transaction& transaction, InodeId inode,
+                                             DeviceSet& freed) {
+  CO_ASSIGN_OR_RETURN(wire::FileRecord file, co_await ReadFile(transaction, inode));
+  if (file.trim_from() == 0) co_return co_await ReadContent(transaction, inode);
+  FileChange change(transaction, inode, std::move(file), freed);
+  CO_RETURN_IF_ERROR(co_await change.Trim());
   co_return co_await change.Finish();
 }
 

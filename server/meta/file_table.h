@@ -44,6 +44,7 @@ Task<absl::StatusOr<std::vector<Extent>>> ReadBlock(Transaction& transaction, In
 using DeviceSet = std::set<DeviceId>;
 
 // Applies the delta if the request's epoch is the file's. Repeating the last commit does nothing.
+// A large truncate sets the size, and leaves most of the blocks past it to TrimSome().
 Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId mount,
                                                const wire::CommitRequest& request,
                                                DeviceSet& freed);
@@ -51,6 +52,10 @@ Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId
 // Shuts out every earlier writer, and closes the groups that they left open.
 Task<absl::StatusOr<wire::Content>> RaiseEpoch(Transaction& transaction, InodeId inode,
                                                DeviceSet& freed);
+
+// Removes a bounded part of what a truncate has left. No commit is taken until all of it has gone.
+Task<absl::StatusOr<wire::Content>> TrimSome(Transaction& transaction, InodeId inode,
+                                             DeviceSet& freed);
 
 // Where the deletion of a file has got to.
 struct Purge {

@@ -178,9 +178,11 @@ Task<absl::Status> Grants::AskMount(std::shared_ptr<Session> session, wire::Reca
   if (answer) open.insert(answer->still_open().begin(), answer->still_open().end());
   for (const uint64_t id : request.unlinked()) {
     const auto held = holders_.find(InodeId{id});
-    if (held == holders_.end() || open.contains(id)) continue;
-    const auto* holder = std::ranges::find(held->second, session->id, &Holder::mount);
-    if (holder != held->second.end() && holder->asked) Return(session->id, InodeId{id});
+    if (held == holders_.end()) continue;
+    auto* holder = std::ranges::find(held->second, session->id, &Holder::mount);
+    if (holder == held->second.end()) continue;
+    if (answer) holder->open = open.contains(id);
+    if (holder->asked && !holder->open) Return(session->id, InodeId{id});
   }
   co_return absl::OkStatus();
 }

@@ -70,7 +70,8 @@ class Grants {
   void Return(MountId mount, InodeId inode);
   void ReturnAll(MountId mount);
 
-  // Has the mounts give up these unlinked inodes, unless they have them open.
+  // Has the mounts give up these unlinked inodes, unless they have them open. A mount that lets
+  // its lease run out keeps only those that it has earlier said are open.
   Task<> AskAboutPins(std::vector<InodeId> inodes);
   PinState StateOfPins(InodeId inode) const;
   // Makes Pin() fail while an inode is being erased.
@@ -89,6 +90,7 @@ class Grants {
     MountId mount{};
     uint8_t rights = 0;
     bool asked = false;  // Whether it has the inode open, with nothing granted since.
+    bool open = false;   // It has said so, and will say when it closes the inode.
   };
   using Holders = absl::InlinedVector<Holder, 1>;
 

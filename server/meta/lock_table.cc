@@ -54,12 +54,12 @@ Task<absl::StatusOr<std::vector<LockSet::Held>>> LockTable::LiveConflicts(const 
     CO_RETURN_IF_ERROR(caller.CheckCurrent());
     std::vector<LockSet::Held> conflicts = Conflicts(caller.mount(), inode, lock);
     const auto doubtful = std::ranges::find_if(conflicts, [&](const LockSet::Held& held) {
-      return held.mount != caller.mount() &&
-             (sessions_.Get(held.mount)->expired() || (settle && !settled.contains(held.mount)));
+      return held.mount != caller.mount() && (sessions_.MayFence(*sessions_.Get(held.mount)) ||
+                                              (settle && !settled.contains(held.mount)));
     });
     if (doubtful == conflicts.end()) co_return conflicts;
     const std::shared_ptr<Session> holder = sessions_.Get(doubtful->mount);
-    if (holder->expired()) {
+    if (sessions_.MayFence(*holder)) {
       CO_RETURN_IF_ERROR(co_await sessions_.Fence(holder, "another mount wants its lock"));
     } else {
       wire::RecallRequest request;

@@ -60,12 +60,14 @@ Task<absl::Status> Sessions::Load() {
     absent_.insert(id);
   }
   std::ranges::sort(fenced_, {}, &FencedMount::at);
+  Tick();
   if (in_grace()) LogInfo("changes wait until {} mounts are back or expire", awaited_.size());
   co_return absl::OkStatus();
 }
 
 Task<> Sessions::Stop() {
   stopping_ = true;
+  tick_.Cancel();
   while (!by_connection_.empty()) Disconnect(*by_connection_.begin()->second);
   for (const auto& [id, session] : sessions_) session->changed.NotifyAll();
   grace_changed_.NotifyAll();
@@ -140,7 +142,7 @@ Task<absl::Status> Sessions::FenceAbsent() {
   while (!absent_.empty()) {
     if (stopping_) co_return NotAttached();
     const std::shared_ptr<Session> session = Get(*absent_.begin());
-    if (session->expired()) {
+    if (MayFence(*session)) {
       CO_RETURN_IF_ERROR(co_await Fence(session, "it missed the grace period"));
     } else {
       co_await grace_changed_.WaitFor(session->time_left());  // It is reclaiming just now.
@@ -170,6 +172,28 @@ void Sessions::Send(const std::shared_ptr<Session>& session, const wire::RecallR
   if (session->connection == nullptr) return;
   recalls.Add();
   calls_.Spawn(CallMount(session, request.SerializeAsString(), std::move(answer)));
+}
+
+bool Sessions::MayFence(const Session& session) {
+  ExcuseStall();
+  return session.expired();
+}
+
+void Sessions::Tick() {
+  ExcuseStall();
+  tick_.Set(lease_ / 4, [this] { Tick(); });
+}
+
+// Nobody could renew while this process stood still, so the leases that were live start afresh. A
+// stall that is too short to notice costs nothing: mounts renew with three quarters to spare.
+void Sessions::ExcuseStall() {
+  const Instant last = std::exchange(awake_at_, Clock::now());
+  if (awake_at_ - last < lease_ / 2) return;
+  for (const auto& [id, session] : sessions_) {
+    if (session->expires_at > last) {
+      session->expires_at = std::max(session->expires_at, awake_at_ + lease_);
+    }
+  }
 }
 
 Task<absl::Status> Sessions::Leave(std::shared_ptr<Session> session) {
@@ -220,7 +244,7 @@ Task<absl::Status> Sessions::StoreEnd(MountId mount, bool fence) {
 Task<absl::Status> Sessions::Sweep() {
   std::vector<std::shared_ptr<Session>> expired;
   for (const auto& entry : sessions_) {
-    if (entry.second->expired()) expired.push_back(entry.second);
+    if (MayFence(*entry.second)) expired.push_back(entry.second);
   }
   for (const std::shared_ptr<Session>& session : expired) {
     if (session->time_left() + session->io_timeout < Duration::zero()) {

@@ -85,6 +85,9 @@ class Sessions {
   // Sends a recall if the mount is connected, and does not wait.
   void Tell(const std::shared_ptr<Session>& session, const wire::RecallRequest& request);
 
+  // Whether the lease has run out while this server was there to renew it.
+  bool MayFence(const Session& session);
+
   Task<absl::Status> Leave(std::shared_ptr<Session> session);
   Task<absl::Status> Fence(std::shared_ptr<Session> session, std::string reason);
   // Stores expiries, fences the mounts that have been gone for their io_timeout, and forgets old
@@ -106,6 +109,8 @@ class Sessions {
 
   Task<absl::Status> End(std::shared_ptr<Session> session, bool fence);
   Task<absl::Status> StoreEnd(MountId mount, bool fence);
+  void Tick();
+  void ExcuseStall();
   void Disconnect(Session& session);
   void Send(const std::shared_ptr<Session>& session, const wire::RecallRequest& request,
             Answer answer);
@@ -120,6 +125,8 @@ class Sessions {
   absl::flat_hash_set<MountId> awaited_;  // Those of them whose leases were live.
   Instant grace_ends_at_;
   Condition grace_changed_;
+  Instant awake_at_ = Clock::now();
+  Timer tick_;
   bool stopping_ = false;
   TaskScope calls_;
 };

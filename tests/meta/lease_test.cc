@@ -1,3 +1,4 @@
+#include <filesystem>
 #include <thread>
 
 #include "proto/meta_wire.h"
@@ -31,6 +32,14 @@ wire::AttachRequest ClaimOf(InodeId file) {
 
 // Freezes the server and every mount for longer than a lease.
 void Freeze() { std::this_thread::sleep_for(kShortLease + kShortLease / 4); }
+
+// Restarts the server on a port that the mounts do not know, and returns the one that they do.
+Address MoveServer(Rig& rig) {
+  Address home = rig.options().listen;
+  rig.options().listen.port = 0;
+  rig.Restart();
+  return home;
+}
 
 TEST_CASE("a delegation passes from mount to mount") {
   Rig rig;
@@ -188,6 +197,26 @@ TEST_CASE("a pause with no rival loses nothing but the cache") {
   CHECK_FALSE(mount.LostLock(file));
 }
 
+TEST_CASE("a stall of the server fences nobody, though rivals wait") {
+  Rig rig(kShortLease);
+  MetaClient& holder = rig.Mount();
+  MetaClient& rival = rig.Mount();
+  const InodeId file = MakeFile(holder, kRootInode, "f");
+  const Epoch epoch = Must(Await(holder.AcquireDelegation(file))).epoch;
+  const FileLock lock{.type = LockType::kExclusive};
+  Must(Await(holder.SetLock(file, lock, LockWaitId{})));
+  Pending locked(rival.SetLock(file, lock, LockWaitId{1}));
+  Pending delegated(rival.AcquireDelegation(file));
+  Must(Await(rival.FetchClusterMap()));  // By now the server has both requests.
+  Freeze();
+  Must(Await(holder.Commit(file, epoch, WholeFile(1, 100))));
+  CHECK_FALSE(holder.LostLock(file));
+  holder.ReleaseDelegation(file);
+  Must(Await(holder.SetLock(file, {.type = LockType::kUnlock}, LockWaitId{})));
+  Must(locked.Get());
+  CHECK(Must(delegated.Get()).state.size == 100);
+}
+
 TEST_CASE("a fenced mount learns what it lost, and carries on under a new id") {
   Rig rig(kShortLease);
   MetaClient& mount = rig.Mount();
@@ -198,10 +227,7 @@ TEST_CASE("a fenced mount learns what it lost, and carries on under a new id") {
   bool told = false;
   mount.OnDelegationRecalled([&](InodeId) { told = true; });
 
-  // The server moves to a port that the mount does not know, and a rival takes the file there.
-  const Address home = rig.options().listen;
-  rig.options().listen.port = 0;
-  rig.Restart();
+  const Address home = MoveServer(rig);
   MetaClient& rival = rig.Mount();
   Must(Await(rival.SetLock(file, lock, LockWaitId{})));
   Write(rival, file, WholeFile(1, 7));
@@ -220,6 +246,82 @@ TEST_CASE("a fenced mount learns what it lost, and carries on under a new id") {
   Must(Await(mount.SetLock(file, {.type = LockType::kUnlock}, LockWaitId{})));
   CHECK_FALSE(mount.LostLock(file));
   Must(Await(mount.SetLock(file, lock, LockWaitId{})));
+}
+
+TEST_CASE("a write that waited while its lock passed to a rival is refused") {
+  Rig rig(kShortLease);
+  MetaClient& mount = rig.Mount();
+  const InodeId file =
+      Must(Await(mount.Create(kRootInode, "f", {.mode = S_IFREG}))).attributes.inode;
+  const FileLock lock{.type = LockType::kExclusive};
+  Must(Await(mount.SetLock(file, lock, LockWaitId{})));
+
+  const Address home = MoveServer(rig);
+  Pending write(mount.AcquireDelegation(file));
+  MetaClient& rival = rig.Mount();
+  Must(Await(rival.SetLock(file, lock, LockWaitId{})));
+  Await(rival.Stop());
+  rig.options().listen = home;
+  rig.Restart();
+  CHECK(ErrnoOf(write.Get().status()) == EIO);
+  Must(Await(mount.AcquireDelegation(file)));
+}
+
+// Says that every unlinked file is open.
+class KeepsFilesOpen final : public Service {
+ public:
+  Task<absl::StatusOr<Reply>> Handle(Request request) override {
+    CO_ASSIGN_OR_RETURN(const auto recall, ParseMessage<wire::RecallRequest>(request.message));
+    wire::RecallReply reply;
+    *reply.mutable_still_open() = recall.unlinked();
+    asked |= !recall.unlinked().empty();
+    co_return Reply{.message = reply.SerializeAsString()};
+  }
+
+  bool asked = false;
+};
+
+TEST_CASE("an unlinked file that is open outlives a pause, whoever else comes and goes") {
+  KeepsFilesOpen recalls;
+  Rig rig(kShortLease);
+  RawPeer holder = rig.Connect(&recalls);
+  holder.Attach(kRawMount, 1);
+  const InodeId file = CreateRaw(holder, 1, "temporary");
+  wire::ChangeRequest unlink;
+  unlink.set_sequence(2);
+  unlink.mutable_remove()->set_directory(Raw(kRootInode));
+  unlink.mutable_remove()->set_name("temporary");
+  Must(holder.Call<wire::ChangeReply>(wire::META_CHANGE, unlink));
+  wire::InodeRequest stat;
+  stat.set_inode(Raw(file));
+  AwaitCondition([&] {
+    Must(holder.Call<wire::Empty>(wire::META_RENEW, wire::Empty()));
+    return recalls.asked;
+  });
+  for (int i = 0; i < 2; ++i) Must(holder.Call<wire::Inode>(wire::META_GET_INODE, stat));
+  holder.Close();
+
+  // A new mount has the server look at the file again, before one that is unlinked later.
+  MetaClient& other = rig.Mount();
+  const InodeId later = MakeFile(other, kRootInode, "later");
+  Must(Await(other.Unlink(kRootInode, "later")));
+  AwaitCondition([&] { return Errno(other.FetchLayout(later, 0, true)) == ESTALE; });
+  CHECK(rig.Connect().Attach(kRawMount, 2, ClaimOf(file)).lost_delegations().empty());
+}
+
+TEST_CASE("metadata that has gone back to a copy does not keep a mount asking for ever") {
+  const TempDirectory copy;
+  Rig rig;
+  MetaClient& mount = rig.Mount();
+  const InodeId file = MakeFile(mount, kRootInode, "f");
+  Write(mount, file, WholeFile(1, 100));
+  rig.StopServer();
+  std::filesystem::copy(rig.options().state_directory + "/db", copy.path() + "/db");
+  rig.StartServer();
+  Write(mount, file, WholeFile(2, 200));
+  rig.options().state_directory = copy.path();
+  rig.Restart();
+  CHECK(Must(Pending(mount.FetchLayout(file, 0, true)).Get()).state.size == 100);
 }
 
 TEST_CASE("after a restart, changes wait until every mount is back") {
@@ -249,22 +351,6 @@ TEST_CASE("a restart does not wait for a mount whose lease had expired") {
   Stat(mount, kRootInode);
   CHECK(trips.Take() == 1);
   CHECK_FALSE(rig.Connect().Attach(kRawMount, 2).fenced());
-}
-
-TEST_CASE("calls fail after io_timeout, or when the mount stops") {
-  Rig rig;
-  MetaClient& impatient = rig.Mount({.io_timeout = std::chrono::milliseconds(50)});
-  MetaClient& patient = rig.Mount();
-  rig.StopServer();
-  Pending waiting(patient.Lookup(kRootInode, "f"));
-  CHECK(Errno(impatient.Lookup(kRootInode, "f")) == EIO);
-  CHECK_FALSE(waiting.done());
-  Await(patient.Stop());
-  CHECK(ErrnoOf(waiting.Get().status()) == EIO);
-  CHECK(Errno(patient.GetAttributes(kRootInode)) == EIO);
-  CHECK(absl::IsUnavailable(
-      Await(MetaClient::Start({.servers = {rig.options().listen}}, rig.options().transport))
-          .status()));
 }
 
 TEST_CASE("a mount does not take an empty store for the one that it knew") {

@@ -4,6 +4,7 @@ meta_test = executable(
   'file_test.cc',
   'format_test.cc',
   'lease_test.cc',
+  'limits_test.cc',
   'lock_test.cc',
   'namespace_test.cc',
   'rig.cc',
@@ -11,3 +12,6 @@ meta_test = executable(
   override_options: test_options,
 )
 test('meta', meta_test, timeout: 600)
+
+# The load of `scripts/benchmark --only creates`.
+executable('create_load', 'create_load.cc', dependencies: cli_dep)

@@ -52,8 +52,8 @@ MetaClient& Rig::Mount(MetaClientOptions options) {
   return *clients_.emplace_back(Must(Await(MetaClient::Start(options, options_.transport))));
 }
 
-RawPeer Rig::Connect() {
-  return RawPeer(Must(Await(transport_->Connect(options_.listen, nullptr))));
+RawPeer Rig::Connect(Service* recalls) {
+  return RawPeer(Must(Await(transport_->Connect(options_.listen, recalls))));
 }
 
 ClusterStatus Rig::Status() {

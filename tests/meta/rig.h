@@ -20,7 +20,7 @@ namespace redfs::testing {
 inline constexpr ClusterId kCluster{0xc1};
 inline constexpr Duration kShortLease = std::chrono::milliseconds(600);
 
-// A connection on which a test speaks the protocol itself. It answers no recall.
+// A connection on which a test speaks the protocol itself. By default it answers no recall.
 class RawPeer {
  public:
   explicit RawPeer(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
@@ -51,7 +51,7 @@ class Rig {
   void Restart();
 
   MetaClient& Mount(MetaClientOptions options = {});
-  RawPeer Connect();
+  RawPeer Connect(Service* recalls = nullptr);
   ClusterStatus Status();
 
   MetaOptions& options() { return options_; }
