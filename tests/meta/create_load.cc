@@ -20,6 +20,7 @@ struct Load {
   uint32_t mounts = 0;
   double seconds = 0;
   bool shared = false;
+  bool checked = false;  // Stat the directory and look the name up first, as open(O_CREAT) does.
 };
 
 using Mounts = std::vector<std::unique_ptr<MetaClient>>;
@@ -33,15 +34,17 @@ Task<absl::StatusOr<InodeId>> NewDirectory(MetaClient& mount) {
   co_return view.attributes.inode;
 }
 
-// The calls of open(O_CREAT): the permission check, the lookup and the creation.
-Task<absl::Status> CreateUntil(MetaClient& mount, InodeId directory, Instant end, uint64_t& count) {
+Task<absl::Status> CreateUntil(MetaClient& mount, InodeId directory, bool checked, Instant end,
+                               uint64_t& count) {
   const NewInode file{.mode = S_IFREG | 0644, .delegate = true};
   const std::string prefix = UniqueName();
   while (Clock::now() < end) {
     const std::string name = fmt::format("{}.{}", prefix, count);
-    CO_RETURN_IF_ERROR((co_await mount.GetAttributes(directory)).status());
-    const absl::Status found = (co_await mount.Lookup(directory, name)).status();
-    if (ErrnoOf(found) != ENOENT) CO_RETURN_IF_ERROR(found);
+    if (checked) {
+      CO_RETURN_IF_ERROR((co_await mount.GetAttributes(directory)).status());
+      const absl::Status found = (co_await mount.Lookup(directory, name)).status();
+      if (ErrnoOf(found) != ENOENT) CO_RETURN_IF_ERROR(found);
+    }
     CO_RETURN_IF_ERROR((co_await mount.Create(directory, name, file)).status());
     ++count;
   }
@@ -68,7 +71,8 @@ Task<absl::StatusOr<double>> Measure(const Load& load, Mounts& mounts) {
   std::vector<Task<absl::Status>> workers;
   workers.reserve(mounts.size());
   for (size_t i = 0; i < mounts.size(); ++i) {
-    workers.push_back(CreateUntil(*mounts[i], directories[i % directories.size()], end, count));
+    workers.push_back(
+        CreateUntil(*mounts[i], directories[i % directories.size()], load.checked, end, count));
   }
   CO_RETURN_IF_ERROR(co_await AllOf(std::move(workers)));
   co_return static_cast<double>(count) / Seconds(Clock::now() - start).count();
@@ -88,14 +92,16 @@ absl::Status Run(const Load& load) {
 
 int main(int argc, char** argv) {
   redfs::Load load;
-  const std::string_view where = argc == 5 ? argv[4] : "";
-  if ((where != "shared" && where != "separate") || !absl::SimpleAtoi(argv[2], &load.mounts) ||
-      !absl::SimpleAtod(argv[3], &load.seconds)) {
-    std::fputs("usage: create_load CLUSTER MOUNTS SECONDS shared|separate\n", stderr);
+  const std::string_view where = argc == 6 ? argv[4] : "";
+  const std::string_view calls = argc == 6 ? argv[5] : "";
+  if ((where != "shared" && where != "separate") || (calls != "bare" && calls != "checked") ||
+      !absl::SimpleAtoi(argv[2], &load.mounts) || !absl::SimpleAtod(argv[3], &load.seconds)) {
+    std::fputs("usage: create_load CLUSTER MOUNTS SECONDS shared|separate bare|checked\n", stderr);
     return 2;
   }
   load.cluster = argv[1];
   load.shared = where == "shared";
+  load.checked = calls == "checked";
   const absl::Status status = redfs::Run(load);
   if (!status.ok()) std::fprintf(stderr, "create_load: %s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;

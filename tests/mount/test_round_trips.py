@@ -1,0 +1,75 @@
+"""How many calls to the servers a mount makes for what programs do most."""
+
+import contextlib
+import os
+
+import pytest
+
+from helpers import KIB, counting, data, errno_of, opened, same
+
+SMALL = data(100 * KIB)
+COLUMNS, DATA_COLUMNS = 6, 4
+
+
+@pytest.fixture(scope="module")
+def quiet_cluster(shared_cluster):
+    """Its leases outlast any stall of the machine, which would empty the caches."""
+    shared_cluster.configure("meta", lease=120)
+    return shared_cluster
+
+
+@pytest.fixture
+def fresh_mount(quiet_cluster):
+    """Makes a mount that has the root cached and is connected to the data nodes."""
+    def make():
+        mount = quiet_cluster.mount()
+        (mount / f"{mount.path.name}.first").write_bytes(SMALL)
+        return mount
+
+    return make
+
+
+@contextlib.contextmanager
+def costs(mount, metadata, reads=0, appends=0):
+    """No shard is called twice, so the calls to data nodes make one parallel round."""
+    with counting(mount) as counts:
+        yield
+    names = "meta_client_calls_total", "client_shard_reads_total", "client_shard_appends_total"
+    assert [counts[name] for name in names] == [metadata, reads, appends]
+
+
+def test_create_write_and_close(fresh_mount):
+    mount = fresh_mount()
+    (mount / "new").mkdir()
+    with costs(mount, metadata=2, appends=COLUMNS):
+        (mount / "new" / "small").write_bytes(SMALL)
+    with costs(mount, metadata=2):
+        (mount / "new" / "inline").write_bytes(b"tiny")
+
+
+def test_reading_cold_and_warm(fresh_mount):
+    writer = fresh_mount()
+    (writer / "set").mkdir()
+    for name in "abc":
+        (writer / "set" / name).write_bytes(SMALL)
+    writer.unmount()
+
+    mount = fresh_mount()
+    folder = mount / "set"
+    folder.stat()
+    with costs(mount, metadata=1, reads=DATA_COLUMNS):
+        same((folder / "a").read_bytes(), SMALL)
+    with costs(mount, metadata=1):
+        assert sorted(os.listdir(folder)) == list("abc")
+    with costs(mount, metadata=0, reads=DATA_COLUMNS):
+        same((folder / "b").read_bytes(), SMALL)
+
+    # The kernel has had no chance to cache a missing name, so that goes to the daemon.
+    with costs(mount, metadata=0):
+        for name in "abc":
+            assert (folder / name).stat().st_size == len(SMALL)
+            with opened(folder / name) as fd:
+                os.fstat(fd)
+        assert errno_of(os.stat, folder / "missing") != 0
+        assert sorted(os.listdir(folder)) == list("abc")
+        same((folder / "a").read_bytes(), SMALL)
