@@ -41,6 +41,13 @@ def verify_across_a_crash(cluster, cases):
     for case in cases:
         fio(mount, **job(*case), verify_only=1)
 
+    # The second pass must be reading what the first wrote, and not writing it again.
+    with open(mount / f"{job(*cases[0])['name']}.0.0", "r+b") as file:
+        file.seek(500)
+        file.write(b"damage")
+    with pytest.raises(AssertionError, match="verify failed"):
+        fio(mount, **job(*cases[0]), verify_only=1)
+
 
 def test_sample(cluster):
     verify_across_a_crash(cluster, SAMPLE)

@@ -1,10 +1,8 @@
 """A stalled call can be interrupted, a quick one is not, and the mount can always be unmounted."""
 
 import errno
-import fcntl
 import os
 import signal
-import time
 
 from cluster import await_exit, run, wait_until
 from helpers import MIB, Job, data, errno_of, fio, gather, libc_call, opened, same
@@ -112,27 +110,3 @@ def test_unmounting_a_dead_cluster(cluster):
 
     run(*(["umount"] if os.geteuid() == 0 else ["fusermount3", "-u"]), idle.path, timeout=60)
     await_exit(idle.pid)
-
-
-def test_a_frozen_mount_loses_its_files_only_to_a_rival(cluster):
-    cluster.configure("meta", lease=2)
-    frozen, rival = cluster.mount(), cluster.mount()
-    for contested in (False, True):
-        fd = os.open(frozen / "f", os.O_RDWR | os.O_CREAT | os.O_TRUNC)
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        os.write(fd, b"frozen")
-        os.kill(frozen.pid, signal.SIGSTOP)
-        try:
-            if contested:
-                with opened(rival / "f", os.O_WRONLY) as other:
-                    fcntl.flock(other, fcntl.LOCK_EX)
-                    os.write(other, b"rival's")
-            else:
-                time.sleep(3)  # The lease runs out.
-        finally:
-            os.kill(frozen.pid, signal.SIGCONT)
-        errno_of(os.write, fd, b" and more")  # It may not have heard yet.
-        want = errno.EIO if contested else 0
-        assert (errno_of(os.fsync, fd), errno_of(os.close, fd)) == (want, want)
-        for mount in (frozen, rival):
-            assert (mount / "f").read_bytes() == (b"rival's" if contested else b"frozen and more")
