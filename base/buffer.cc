@@ -1,6 +1,5 @@
 #include "base/buffer.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <array>
@@ -13,6 +12,14 @@
 #include "base/loop.h"
 #include "base/metrics.h"
 #include "base/threads.h"
+
+// AddressSanitizer is told which parts of the pool are free.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, size)
+#define ASAN_UNPOISON_MEMORY_REGION(data, size)
+#endif
 
 namespace redfs {
 namespace {

@@ -356,7 +356,8 @@ void InodeCache::Charge(Entry& entry) {
   if (entry.directory != nullptr) bytes += entry.directory->absent.size() * kNameOverheadBytes;
   if (entry.facts) {
     bytes += entry.facts->symlink_target.size();
-    for (const std::string& name : entry.facts->xattr_names) bytes += name.size() + sizeof name;
+    for (const std::string& name : entry.facts->xattr_names)
+      bytes += name.size() + sizeof(std::string);
   }
   bytes_ += bytes - std::exchange(entry.bytes, bytes);
 }

@@ -32,8 +32,7 @@ constexpr Duration kReceiptDelay = std::chrono::milliseconds(2);
 template <typename Header>
 Header TakeHeader(std::string_view& bytes) {
   Header header;
-  std::memcpy(&header, bytes.data(), sizeof header);
-  bytes.remove_prefix(sizeof header);
+  bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&header), sizeof header));
   return header;
 }
 

@@ -18,7 +18,7 @@ constexpr std::string_view kHeader("\2\0\0\0", 4);
 absl::StatusOr<PosixAcl> PosixAcl::Parse(std::string_view bytes) {
   PosixAcl acl;
   if (bytes.empty() || bytes == kHeader) return acl;
-  const absl::Status malformed = ErrnoError(EINVAL, "not a POSIX ACL");
+  absl::Status malformed = ErrnoError(EINVAL, "not a POSIX ACL");
   if (!bytes.starts_with(kHeader) || bytes.size() % sizeof(Entry) != kHeader.size()) {
     return malformed;
   }
