@@ -9,6 +9,7 @@
 #include "base/sync.h"
 #include "rpc/frame.h"
 #include "rpc/secure_socket.h"
+#include "rpc/tcp_connection.h"
 #include "tests/support/support.h"
 
 namespace redfs::testing {
@@ -221,6 +222,39 @@ TEST_CASE_METHOD(Pair, "a peer that breaks the framing, or stalls in a frame, is
   AwaitCondition([&] { return service.closed == 1; });
   CHECK(service.handled == 0);
   CHECK(pool->used_bytes() == 0);
+}
+
+// A pair of Unix sockets is not loopback, so it stands for a link between hosts.
+TEST_CASE_METHOD(Pair, "a link between hosts stays encrypted unless both ends say otherwise") {
+  const bool client_encrypts = GENERATE(false, true);
+  const bool server_encrypts = GENERATE(false, true);
+  std::array<int, 2> ends{};
+  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  const auto near = std::make_shared<SecureSocket>(Fd(ends[0]), "server");
+  const auto far = std::make_shared<SecureSocket>(Fd(ends[1]), "client");
+  std::vector<Task<absl::Status>> tasks;
+  tasks.push_back(near->Handshake(tls, SecureSocket::Role::kClient, client_encrypts));
+  tasks.push_back(far->Handshake(tls, SecureSocket::Role::kServer, server_encrypts));
+  Must(Await(AllOf(std::exchange(tasks, {}))));
+
+  std::string secret = "the name of a file";
+  iovec piece{secret.data(), secret.size()};
+  REQUIRE(Must(near->Send({&piece, 1})) == secret.size());
+  std::string on_wire(256, '\0');
+  REQUIRE(recv(ends[1], on_wire.data(), on_wire.size(), MSG_PEEK) > 0);
+  CHECK((on_wire.find(secret) == std::string::npos) == (client_encrypts || server_encrypts));
+  REQUIRE(Must(far->Receive({&piece, 1})) == secret.size());
+
+  TaskScope scope;
+  const auto caller = std::make_shared<TcpConnection>(near, nullptr, nullptr, options, scope);
+  const auto callee = std::make_shared<TcpConnection>(far, &service, pool.get(), options, scope);
+  scope.Spawn(caller->Run());
+  scope.Spawn(callee->Run());
+  for (uint64_t i = 0; i < 40; ++i) tasks.push_back(Echo(*caller, kEcho, i * i * 1024, i));
+  const absl::Status status = Await(AllOf(std::move(tasks)));
+  caller->Close();
+  Await(scope.Join());
+  Must(status);
 }
 
 TEST_CASE_METHOD(Pair, "a stranger who sends nothing is dropped") {
