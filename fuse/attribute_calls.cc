@@ -25,7 +25,7 @@ uint32_t SetidBits(uint32_t mode) {
 }
 
 bool MayHaveCapabilities(const Open& open) {
-  return !open.capabilities_removed && (open.known.told.mode & (S_IXUSR | S_IXGRP | S_IXOTH)) != 0;
+  return (open.known.told.mode & (S_IXUSR | S_IXGRP | S_IXOTH)) != 0;
 }
 
 void ReplyWithAttributes(Call& call, const InodeView& view, Telling telling) {
@@ -140,7 +140,6 @@ Outcome DropPrivileges(MountState& mount, Open& open, bool kill_setid) {
     absl::Status status = capabilities.status();
     if (status.ok()) status = co_await mount.names.RemoveXattr(open.inode, XATTR_NAME_CAPS);
     if (!status.ok() && ErrnoOf(status) != ENODATA) co_return status;
-    open.capabilities_removed = true;
   }
   if (!kill_setid) co_return absl::OkStatus();
 

@@ -38,14 +38,16 @@ bool ReadHistory::FavoursCache(uint64_t file_bytes) const {
 
 bool BypassesPageCache(const OpenFacts& open, const ReadHistory& history) {
   const int access = open.flags & O_ACCMODE;
+  // The offset is picked after the kernel would have filed the bytes under its own guess.
+  if (access != O_RDONLY && (open.flags & O_APPEND) != 0) return true;
+  // The kernel honours O_DIRECT by itself. Only then does it refresh the size before an
+  // asynchronous read, and, before Linux 6.6, write mapped pages back first.
+  if ((open.flags & O_DIRECT) != 0) return access == O_WRONLY && open.kernel_maps_direct_files;
   // It cannot be mapped, and pages would only slow its writes down.
   if (access == O_WRONLY) return true;
-  // The offset is picked after the kernel would have filed the bytes under its own guess.
-  if (access == O_RDWR && (open.flags & O_APPEND) != 0) return true;
-  // Any other open may be mapped. The kernel still honours O_DIRECT by itself.
+  // Any other open may be mapped.
   if (!open.kernel_maps_direct_files) return false;
 
-  if ((open.flags & O_DIRECT) != 0) return true;
   if ((open.flags & kOpenedByExec) != 0) return false;
   // Each cached read would first ask for the attributes, and often lose the pages.
   if (open.changing_elsewhere) return true;

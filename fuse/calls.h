@@ -62,6 +62,8 @@ Outcome Flush(Call& call, OpenRef open, uint64_t lock_owner);
 Outcome Release(Call& call, OpenRef open);
 
 // lock_calls.cc
+// EIO from the time that a lock taken through `open` is lost until it is closed.
+absl::Status CheckLocksHeld(const MountState& mount, Open& open);
 Outcome TestLock(Call& call, FileLock lock);
 Outcome SetLock(Call& call, OpenRef open, FileLock lock);
 // `lock` names an owner and covers the whole file.

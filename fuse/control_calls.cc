@@ -94,6 +94,8 @@ Outcome Control(Call& call, OpenRef open, uint32_t command, std::string input, s
     request.before_write = [&mount = call.mount, open, kill_setid = call.caller.uid != 0] {
       return PrepareForeignWrite(mount, open, kill_setid);
     };
+    request.check_locks = [&mount = call.mount, open] { return CheckLocksHeld(mount, *open); };
+    request.sync = open->sync || call.mount.sync;
   }
   CO_ASSIGN_OR_RETURN(const std::string output, co_await handler->Control(std::move(request)));
   if (output.size() > capacity) co_return ErrnoError(EOVERFLOW);

@@ -55,7 +55,7 @@ bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags, cons
   open->file = std::move(file);
   open->direct = direct;
   open->drop = drop;
-  open->capabilities_removed = entry != nullptr;
+  open->sync = (flags & O_DSYNC) != 0;
   open->mappable_writer = mode.read && mode.write && (!direct || facts.kernel_maps_direct_files);
   if (open->mappable_writer) ++known.mappable_writers;
 
@@ -69,11 +69,6 @@ bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags, cons
                                       : call.Reply(fuse_reply_open, &info);
   if (!taken) mount.opens.erase(open->id);
   return taken;
-}
-
-absl::Status CheckLocksHeld(const MountState& mount, const Open& open) {
-  if (!open.took_lock || !mount.names.LostLock(open.inode)) return absl::OkStatus();
-  return ErrnoError(EIO, "a lock on the file was lost while the mount was cut off");
 }
 
 // Whether direct IO through this open would overtake stores to a shared mapping.
@@ -179,8 +174,8 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
   const bool kill_setid = write.kill_setid;
   const size_t size = write.data.size();
   if (!direct) open->known.has_pages = true;
-  // Cached writes are followed by an FSYNC if they need one.
-  bool commits = direct && (info.flags & O_DSYNC) != 0;
+  // Writes through other opens are followed by an FSYNC if they need one.
+  bool commits = open->direct && (info.flags & O_DSYNC) != 0;
   if (from_mapping) commits = CommitsWriteBack(open->written_back, offset, size);
 
   Buffer data = co_await mount.channel.inbox().Admit(std::move(write));
@@ -193,6 +188,8 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
   }
   FileHandle* file = open->file.get();
   if (file->mode().append != (!from_mapping && (info.flags & O_APPEND) != 0)) {
+    // An empty write reports a write that was lost before the other handle was opened.
+    CO_RETURN_IF_ERROR((co_await file->Write(offset, Buffer())).status());
     if (!open->file_with_append_flipped) {
       CO_RETURN_IF_ERROR(co_await OpenWithAppendFlipped(mount, *open));
     }
@@ -202,7 +199,7 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
 
   CO_ASSIGN_OR_RETURN(const uint64_t written_at, co_await file->Write(offset, std::move(data)));
   written_bytes.Add(size);
-  if (direct && open->known.has_pages) {
+  if (direct && open->direct && open->known.has_pages) {
     co_await mount.coherence.Invalidate(call.inode, written_at, size);
   }
   if (commits) CO_RETURN_IF_ERROR(co_await file->Sync());
@@ -210,17 +207,18 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
 
   if (from_mapping) open->written_back.last_answered = Clock::now();
   // Another mount had appended, so the kernel has cached these bytes in the wrong place.
-  if (!direct && written_at != offset) co_await mount.coherence.InvalidateInode(call.inode, true);
+  if (!open->direct && written_at != offset)
+    co_await mount.coherence.InvalidateInode(call.inode, true);
   co_return absl::OkStatus();
 }
 
-// The kernel writes back both ranges beforehand, and drops the target's pages afterwards.
 Outcome PrepareForeignWrite(MountState& mount, OpenRef open, bool kill_setid) {
   CO_RETURN_IF_ERROR(CheckLocksHeld(mount, *open));
   if (!MayHavePrivileges(*open, kill_setid)) co_return absl::OkStatus();
   co_return co_await DropPrivileges(mount, *open, kill_setid);
 }
 
+// The kernel writes back both ranges beforehand, and drops the target's pages afterwards.
 Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, uint64_t to_offset,
                   size_t length) {
   absl::Status status = co_await PrepareToModify(call, *to);

@@ -62,6 +62,12 @@ Task<> LockOwners::AwaitReleases(InodeId inode) {
   while (releasing_.contains(inode)) co_await released_.Wait();
 }
 
+absl::Status CheckLocksHeld(const MountState& mount, Open& open) {
+  if (open.took_lock && mount.names.LostLock(open.inode)) open.lost_lock = true;
+  if (!open.lost_lock) return absl::OkStatus();
+  return ErrnoError(EIO, "a lock on the file was lost while the mount was cut off");
+}
+
 Outcome TestLock(Call& call, FileLock lock) {
   co_await call.mount.locks.AwaitReleases(call.inode);
   CO_ASSIGN_OR_RETURN(const std::optional<FileLock> rival,
@@ -83,6 +89,8 @@ Outcome SetLock(Call& call, OpenRef open, FileLock lock) {
   const InodeId inode = call.inode;
   if (lock.type == LockType::kUnlock) {
     call.patience = Patience::kChange;
+    // Unlocking makes the metadata client forget a loss, so the open must note it first.
+    CheckLocksHeld(mount, *open).IgnoreError();
     co_return co_await Unlock(mount, inode, lock);
   }
   co_await mount.locks.AwaitReleases(inode);

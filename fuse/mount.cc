@@ -70,6 +70,7 @@ class FuseMount final : public Mount {
 
   Task<absl::Status> Connect(std::string path, MountOptions options) {
     CO_ASSIGN_OR_RETURN(state_.space.usage, co_await state_.files.GetSpaceUsage());
+    state_.sync = options.sync;
     state_.names.SetKernelCache(&state_.coherence);
     const auto calls = options.hf3fs ? fuse::OperationsWithHf3fsDirectory() : fuse::Operations();
     const absl::Status status =

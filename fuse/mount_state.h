@@ -41,6 +41,7 @@ struct MountState {
   LockOwners locks;
   absl::flat_hash_map<OpenId, std::shared_ptr<Open>> opens;  // Until their RELEASE.
   uint64_t last_open_id = 0;
+  bool sync = false;  // The mount option.
   LastKnownSpace space;
   ControlHandler* control = nullptr;
   Hf3fsLinks hf3fs_links;

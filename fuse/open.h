@@ -52,8 +52,9 @@ struct Open {
   bool direct = false;  // Bypasses the page cache.
   bool mappable_writer = false;
   uint64_t drop = 0;  // See Coherence::PlanDropAtOpen().
-  bool capabilities_removed = false;
+  bool sync = false;  // Opened with O_SYNC or O_DSYNC.
   bool took_lock = false;
+  bool lost_lock = false;
   PageRun written_back;
 
   std::optional<Listing> listing;

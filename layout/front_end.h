@@ -29,6 +29,9 @@ struct ControlRequest {
   std::string input;
   // Must succeed before each write to `file`: it drops setuid bits, and refuses if a lock was lost.
   std::function<Task<absl::Status>()> before_write;
+  // Must succeed for a read or a sync of `file`: it fails once a lock was lost.
+  std::function<absl::Status()> check_locks;
+  bool sync = false;  // Every write must be committed: O_SYNC, O_DSYNC or a sync mount.
 };
 
 // The thread behind a request; see ControlRequest.

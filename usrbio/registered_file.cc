@@ -33,11 +33,14 @@ RegisteredFile::RegisteredFile(FileSystem& file_system, PageCache& page_cache,
     : file_system_(file_system),
       page_cache_(page_cache),
       handle_(request.file),
-      before_write_(request.before_write) {}
+      before_write_(request.before_write),
+      check_locks_(request.check_locks),
+      writes_through_(request.sync) {}
 
 Task<absl::StatusOr<size_t>> RegisteredFile::Read(const Submission& request,
                                                   const SharedMemory& memory) {
   if (!handle_->mode().read) co_return ErrnoError(EBADF);
+  CO_RETURN_IF_ERROR(check_locks_());
   if (request.length == 0) co_return 0;
   co_await page_cache_.WriteBack(handle_->inode(), request.file_offset, request.length);
   if (request.length <= kReadPieceBytes) {
@@ -121,7 +124,8 @@ Task<absl::Status> RegisteredFile::Sync() {
   Mutex::Guard earlier_writes = co_await write_order_.Lock();
   earlier_writes.reset();
   co_await page_cache_.WriteBack(handle_->inode(), 0, std::numeric_limits<int64_t>::max());
-  co_return co_await handle_->Sync();
+  CO_RETURN_IF_ERROR(co_await handle_->Sync());
+  co_return check_locks_();
 }
 
 Task<absl::Status> RegisteredFile::CheckNoHole(uint64_t offset, uint64_t length) {

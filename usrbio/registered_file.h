@@ -28,6 +28,9 @@ class RegisteredFile {
   // Covers every Write() that began before the end of this turn.
   Task<absl::Status> Sync();
 
+  // Whether the file was opened so that each write must be followed by Sync().
+  bool writes_through() const { return writes_through_; }
+
   // ENODATA if the range, which is within the file, includes a hole.
   Task<absl::Status> CheckNoHole(uint64_t offset, uint64_t length);
 
@@ -48,6 +51,8 @@ class RegisteredFile {
   PageCache& page_cache_;
   std::shared_ptr<FileHandle> handle_;
   std::function<Task<absl::Status>()> before_write_;
+  std::function<absl::Status()> check_locks_;
+  bool writes_through_;
   Mutex write_order_;
 };
 

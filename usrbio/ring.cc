@@ -143,7 +143,9 @@ Task<absl::StatusOr<size_t>> Ring::Execute(const Submission& request) {
 
   if (request.operation == Operation::kWrite) {
     CO_RETURN_IF_ERROR(co_await file->Write(request, *memory));
-    if ((flags_ & kWriteThrough) != 0) CO_RETURN_IF_ERROR(co_await file->Sync());
+    if ((flags_ & kWriteThrough) != 0 || file->writes_through()) {
+      CO_RETURN_IF_ERROR(co_await file->Sync());
+    }
     written_bytes.Add(request.length);
     co_return request.length;
   }

@@ -13,6 +13,7 @@ from helpers import as_user, errno_of, fallocate, needs_root, opened
 pytestmark = needs_root
 
 ALICE, BOB, STAFF = 60001, 60002, 60003
+CAPABILITY = struct.pack("<5I", 0x02000000, 1 << 13, 0, 0, 0)
 
 
 def mode_of(path):
@@ -83,7 +84,7 @@ def test_changing_a_program_takes_its_privileges(folder, how):
             action(fd)
 
     path = make(folder / "f", 0o777)
-    os.setxattr(path, "security.capability", struct.pack("<5I", 0x02000000, 1 << 13, 0, 0, 0))
+    os.setxattr(path, "security.capability", CAPABILITY)
     change()
     assert os.listxattr(path) == []
     path.chmod(0o6777)
@@ -91,6 +92,14 @@ def test_changing_a_program_takes_its_privileges(folder, how):
     assert mode_of(path) == 0o6777
     as_user(ALICE, change)
     assert mode_of(path) == 0o777
+
+
+def test_capabilities_set_between_writes_are_removed(folder):
+    with opened(folder / "f", os.O_WRONLY | os.O_CREAT, 0o755) as fd:
+        for _ in range(2):
+            os.setxattr(fd, "security.capability", CAPABILITY)
+            os.write(fd, b"x")
+            assert os.listxattr(fd) == []
 
 
 def test_chown_clears_setuid(folder):

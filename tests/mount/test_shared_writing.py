@@ -1,5 +1,6 @@
 """Files that several processes and mounts write and read at once."""
 
+import ctypes
 import os
 import struct
 
@@ -163,3 +164,24 @@ def test_racing_readers_see_each_overwrite(t):
     (t.a / "f").write_bytes(bytes(8))
     with opened(t.a / "f") as here, opened(t.b / "f") as there:
         gather([Job(reader, fd) for fd in (here, here, there, there, there)] + [Job(writer)])
+
+
+@scenario
+def test_asynchronous_direct_reads_see_a_file_grow(t):
+    """Linux's own AIO reads past the size that the file had when it was opened."""
+    def read_asynchronously(fd, offset):
+        context, buffer = ctypes.c_ulong(), ctypes.create_string_buffer(4 * KIB)
+        request = ctypes.create_string_buffer(struct.pack(
+            "<16xHhIQQq16x", 0, 0, fd, ctypes.addressof(buffer), len(buffer), offset))
+        event, aio = ctypes.create_string_buffer(32), ctypes.CDLL("libaio.so.1")
+        one = ctypes.c_long(1)
+        assert aio.io_setup(1, ctypes.byref(context)) == 0
+        assert aio.io_submit(context, one, ctypes.byref(ctypes.pointer(request))) == 1
+        assert aio.io_getevents(context, one, one, event, None) == 1
+        return buffer[:struct.unpack("<16xq8x", event)[0]]
+
+    (t.a / "f").write_bytes(bytes(4 * KIB))
+    with opened(t.b / "f", os.O_RDONLY | os.O_DIRECT) as fd:
+        with open(t.a / "f", "ab") as file:
+            file.write(t.data(4 * KIB))
+        same(read_asynchronously(fd, 4 * KIB), t.data(4 * KIB))

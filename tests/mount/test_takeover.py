@@ -137,3 +137,22 @@ def test_two_appenders_both_make_progress(t):
     same([log.count(b"%d" % rank * record_bytes) for rank in (0, 1)], counts, "records")
     same(len(log), sum(counts) * record_bytes, "size")
     assert log.count(b"01") + log.count(b"10") >= turns
+
+
+def test_unlocking_does_not_hide_a_lost_lock(cluster):
+    def hold():
+        fd = os.open(frozen / "file", os.O_RDWR | os.O_CREAT)
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        os.kill(frozen.pid, signal.SIGSTOP)
+        try:
+            with opened(rival / "file") as other:
+                fcntl.flock(other, fcntl.LOCK_EX)
+        finally:
+            os.kill(frozen.pid, signal.SIGCONT)
+        wait_until(lambda: errno_of(os.fsync, fd), "the mount to hear of its loss")
+        errno_of(fcntl.flock, fd, fcntl.LOCK_UN)
+        return errno_of(os.close, fd)
+
+    cluster.configure("meta", lease=SHORT_LEASE)
+    frozen, rival = cluster.mount(), cluster.mount()
+    assert Job(hold).result() == errno.EIO

@@ -280,3 +280,10 @@ def test_a_daemon_that_is_told_to_stop_does_so_under_a_busy_ring(redfs, shared_c
         await_exit(mount.pid, signal.SIGTERM)
         assert next_line(process) == "failed"
     assert not mount.mounted
+
+
+def test_ring_writes_on_a_sync_mount_are_committed(redfs, shared_cluster, folder):
+    there = shared_cluster.mount("sync") / folder.name
+    with redfs.Ring(there) as ring, redfs.File(there / "file", "w") as file:
+        ring.write([(file, 0, b"committed")])
+        assert file.size() == (folder / "file").stat().st_size == len(b"committed")
