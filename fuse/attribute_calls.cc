@@ -81,13 +81,17 @@ Task<> RefreshSpace(MountState& mount) {
 Outcome GetAttributes(Call& call) {
   MountState& mount = call.mount;
   absl::StatusOr<InodeView> view = co_await mount.names.GetAttributes(call.inode);
-  const KernelInode* known = mount.inodes.Find(call.inode);
+  KernelInode* known = mount.inodes.Find(call.inode);
   if (view.ok() && known != nullptr) {
     const Attributes current = mount.files.WithLocalWrites(view->attributes);
-    if (known->MissesChange(current)) {
+    const bool grew = known->MissesGrowth(current);
+    if (grew || known->MissesChange(current)) {
       co_await mount.coherence.Revalidate(call.inode, current.data_version);
+      // The kernel ignores a reply that another has overtaken, and would read to the old size.
+      if (grew) co_await mount.coherence.RaiseSize(call.inode, current.size);
       view = co_await mount.names.GetAttributes(call.inode);
       known = mount.inodes.Find(call.inode);
+      if (grew && known != nullptr) known->size_version = current.data_version;
     }
   }
   // A removed directory or FIFO can still be open, though the cluster has forgotten it.
@@ -122,10 +126,18 @@ Outcome SetAttributes(Call& call, struct stat values, int which) {
       change.permissions = mode & ALLPERMS & ~SetidBits(mode);
     }
   }
-  CO_ASSIGN_OR_RETURN(const InodeView view,
-                      co_await call.mount.files.SetAttributes(call.inode, size, change));
-  ReplyWithAttributes(call, view, Telling::kOnlyStoresThem);
-  co_return absl::OkStatus();
+  KernelInode* truncated = size ? call.mount.inodes.Find(call.inode) : nullptr;
+  if (truncated != nullptr) {
+    ++truncated->lookups;  // The caller may be killed, and the inode forgotten.
+    co_await call.mount.coherence.BeginTruncation(*truncated);
+  }
+  const auto view = co_await call.mount.files.SetAttributes(call.inode, size, change);
+  if (view.ok()) ReplyWithAttributes(call, *view, Telling::kOnlyStoresThem);
+  if (truncated != nullptr) {
+    --truncated->truncations;
+    call.mount.inodes.Forget(call.inode, 1);
+  }
+  co_return view.status();
 }
 
 bool MayHavePrivileges(const Open& open, bool kill_setid) {

@@ -1,5 +1,12 @@
 #include "fuse/coherence.h"
 
+#include <linux/fuse.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
 #include "base/metrics.h"
 #include "fuse/mount_state.h"
 
@@ -7,6 +14,20 @@ namespace redfs::fuse {
 namespace {
 
 Counter notifications("fuse_notifications_total");
+
+// A raise sets the size and then locks a page, whose write-back a truncation may be holding up.
+constexpr Duration kMaxRaiseWait = std::chrono::milliseconds(200);
+
+// Only a store of at least one byte raises the kernel's size, but any byte could overwrite a newer
+// one in a cached page. So this stores the last byte from a null pointer: the kernel raises the
+// size before it copies, and then fails with EFAULT, which libfuse would log.
+int NotifySize(int device, fuse_ino_t node, uint64_t size) {
+  fuse_notify_store_out store{.nodeid = node, .offset = size - 1, .size = 1};
+  fuse_out_header header{.len = sizeof(header) + sizeof(store) + 1, .error = FUSE_NOTIFY_STORE};
+  const std::array<iovec, 3> parts{
+      {{&header, sizeof(header)}, {&store, sizeof(store)}, {nullptr, 1}}};
+  return writev(device, parts.data(), parts.size()) >= 0 || errno == EFAULT ? 0 : -errno;
+}
 
 bool MayCacheAttributes(const KernelInode& known) {
   return Loop::Current().now() < known.attributes_cached_until;
@@ -78,6 +99,70 @@ Task<> Coherence::WriteBack(InodeId inode, uint64_t offset, uint64_t length) {
   const KernelInode* known = mount_.inodes.Find(inode);
   // The kernel writes a dirty page back before it drops it.
   if (known != nullptr && known->MayBeDirty()) co_await NotifyInode(inode, offset, length);
+}
+
+Task<> Coherence::FinishWrite(const WrittenRange& range) {
+  co_await FinishDirectWrite(range, true);
+  const KernelInode* known = mount_.inodes.Find(range.inode);
+  // Only an open that can read can be mapped or copied from, and a later one refreshes the size.
+  if (known != nullptr && known->readers > 0 && range.end > known->raised_size) {
+    co_await RaiseSize(range.inode, range.end);
+  }
+}
+
+Task<> Coherence::FinishDirectWrite(const WrittenRange& range, bool drop_pages) {
+  if (drop_pages && range.begin < range.end) {
+    co_await Invalidate(range.inode, range.begin, range.end - range.begin);
+  }
+  // A page that was read again meanwhile may hold stores that were kept from the file.
+  const bool kept_bytes_back = writes_.extract(&range).mapped();
+  if (kept_bytes_back) co_await Invalidate(range.inode, range.begin, range.end - range.begin);
+}
+
+std::pair<uint64_t, uint64_t> Coherence::NextRunToWriteBack(InodeId inode, uint64_t begin,
+                                                            uint64_t end) {
+  for (;;) {
+    const uint64_t from = begin;
+    uint64_t run_end = end;
+    for (auto& [range, kept_bytes_back] : writes_) {
+      if (range->inode != inode || range->end <= begin || range->begin >= end) continue;
+      kept_bytes_back = true;
+      run_end = std::min(run_end, range->begin);
+      if (range->begin <= begin) begin = range->end;
+    }
+    if (begin >= end) return {end, end};
+    if (begin == from) return {begin, run_end};
+  }
+}
+
+Task<> Coherence::RaiseSize(InodeId inode, uint64_t size) {
+  const absl::StatusOr<InodeView> view = co_await mount_.names.GetAttributes(inode);
+  KernelInode* known = mount_.inodes.Find(inode);
+  if (!view.ok() || known == nullptr || known->truncations > 0) co_return;
+  size = std::min(size, mount_.files.WithLocalWrites(view->attributes).size);
+  if (size == 0) co_return;
+  std::function<int()> send = [size, node = mount_.inodes.NodeOf(inode),
+                               device = fuse_session_fd(mount_.channel.session())] {
+    return NotifySize(device, node, size);
+  };
+  ++known->lookups;
+  ++known->raises;
+  const Instant began = Clock::now();
+  const int result = co_await Notify(page_threads_, std::move(send));
+  if (result == 0 && known->truncations == 0 &&
+      (known->told_at < began || known->told.size >= size)) {
+    known->raised_size = std::max(known->raised_size, size);
+  }
+  --known->raises;
+  mount_.inodes.Forget(inode, 1);
+  finished_.NotifyAll();
+}
+
+Task<> Coherence::BeginTruncation(KernelInode& known) {
+  ++known.truncations;
+  const Instant deadline = Clock::now() + kMaxRaiseWait;
+  while (known.raises > 0 && Clock::now() < deadline) co_await finished_.WaitFor(kMaxRaiseWait);
+  known.raised_size = 0;
 }
 
 Task<> Coherence::Revalidate(InodeId inode, DataVersion version) {

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <unordered_map>
+#include <utility>
 
 #include "base/threads.h"
 #include "layout/front_end.h"
@@ -27,7 +29,22 @@ class Coherence final : public KernelCache, public PageCache {
   Task<> FinishReleases(InodeId inode) override;
 
   Task<> WriteBack(InodeId inode, uint64_t offset, uint64_t length) override;
-  Task<> Invalidate(InodeId inode, uint64_t offset, uint64_t length) override;
+  void BeginWrite(const WrittenRange& range) override { writes_.emplace(&range, false); }
+  Task<> FinishWrite(const WrittenRange& range) override;
+
+  // FinishWrite() for a write that came through the kernel, which takes the size from the reply.
+  Task<> FinishDirectWrite(const WrittenRange& range, bool drop_pages);
+
+  // For a write-back of [begin, end): the first run of bytes that no unfinished write has changed.
+  // It is empty if there is none.
+  std::pair<uint64_t, uint64_t> NextRunToWriteBack(InodeId inode, uint64_t begin, uint64_t end);
+
+  // Makes the kernel's size at least `size`, if the file is still that long. Unlike a reply, this
+  // cannot be ignored. It drops no page, so stale ones must be gone.
+  Task<> RaiseSize(InodeId inode, uint64_t size);
+
+  // Keeps RaiseSize() from undoing a truncation, until `known.truncations` is decremented.
+  Task<> BeginTruncation(KernelInode& known);
 
   // Drops the file's pages unless they are known to be of `version`.
   Task<> Revalidate(InodeId inode, DataVersion version);
@@ -41,6 +58,7 @@ class Coherence final : public KernelCache, public PageCache {
   Task<> Stop();
 
  private:
+  Task<> Invalidate(InodeId inode, uint64_t offset, uint64_t length);
   // Returns what `send` does: 0 or a negated errno.
   Task<int> Notify(WorkerPool& threads, std::function<int()> send);
   // Drops the attributes, and the pages in the range unless `length` is 0.
@@ -50,6 +68,8 @@ class Coherence final : public KernelCache, public PageCache {
   WorkerPool name_threads_{"fuse-names", 2};
   WorkerPool attribute_thread_{"fuse-attributes", 1};
   WorkerPool page_threads_{"fuse-pages", 4};
+  // The unfinished writes, and whether each has kept bytes from being written back.
+  std::unordered_map<const WrittenRange*, bool> writes_;
   uint64_t drops_planned_ = 0;
   size_t under_way_ = 0;
   bool stopped_ = false;

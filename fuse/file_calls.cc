@@ -58,6 +58,9 @@ bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags, cons
   open->sync = (flags & O_DSYNC) != 0;
   open->mappable_writer = mode.read && mode.write && (!direct || facts.kernel_maps_direct_files);
   if (open->mappable_writer) ++known.mappable_writers;
+  open->reader = mode.read;
+  if (mode.read) ++known.readers;
+  if (mode.read && !direct) ++known.cached_readers;
 
   fuse_file_info info{};
   info.fh = Raw(open->id);
@@ -104,6 +107,33 @@ Outcome OpenWithAppendFlipped(MountState& mount, Open& open) {
   CO_ASSIGN_OR_RETURN(auto file, co_await mount.files.Open(open.inode, mode));
   if (!open.file_with_append_flipped) open.file_with_append_flipped = std::move(file);
   co_return absl::OkStatus();
+}
+
+// A mapped page may have been read before a write around the cache, which it must not undo.
+Outcome WriteMappedPages(Coherence& coherence, FileHandle& file, uint64_t offset, Buffer data) {
+  const uint64_t end = offset + data.size();
+  for (uint64_t done = offset; done < end;) {
+    const auto run = coherence.NextRunToWriteBack(file.inode(), done, end);
+    if (run.first == run.second) break;
+    Buffer bytes = data.Slice(run.first - offset, run.second - run.first);
+    CO_RETURN_IF_ERROR((co_await file.Write(run.first, std::move(bytes))).status());
+    done = run.second;
+  }
+  co_return absl::OkStatus();
+}
+
+Outcome WriteAroundCache(Coherence& coherence, const Open& open, FileHandle& file, uint64_t offset,
+                         Buffer data) {
+  const size_t size = data.size();
+  WrittenRange range{.inode = open.inode};
+  if (!file.mode().append) range.Add(offset, size);
+  coherence.BeginWrite(range);
+  const absl::StatusOr<uint64_t> written_at = co_await file.Write(offset, std::move(data));
+  if (written_at.ok()) range.Add(*written_at, size);
+  // After O_DIRECT the kernel drops pages itself, but too late to keep dirty ones off the range.
+  const bool drop_pages = open.direct ? open.known.has_pages : open.known.MayBeDirty();
+  co_await coherence.FinishDirectWrite(range, drop_pages);
+  co_return written_at.status();
 }
 
 // Only WRITE says whether its caller may keep setuid and setgid bits.
@@ -197,11 +227,16 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
   }
   if (call.answered()) co_return absl::OkStatus();
 
-  CO_ASSIGN_OR_RETURN(const uint64_t written_at, co_await file->Write(offset, std::move(data)));
-  written_bytes.Add(size);
-  if (direct && open->direct && open->known.has_pages) {
-    co_await mount.coherence.Invalidate(call.inode, written_at, size);
+  uint64_t written_at = offset;
+  if (from_mapping) {
+    CO_RETURN_IF_ERROR(co_await WriteMappedPages(mount.coherence, *file, offset, std::move(data)));
+  } else if (direct && (open->direct || !file->mode().append)) {
+    CO_RETURN_IF_ERROR(
+        co_await WriteAroundCache(mount.coherence, *open, *file, offset, std::move(data)));
+  } else {
+    CO_ASSIGN_OR_RETURN(written_at, co_await file->Write(offset, std::move(data)));
   }
+  written_bytes.Add(size);
   if (commits) CO_RETURN_IF_ERROR(co_await file->Sync());
   call.Reply(fuse_reply_write, size);
 

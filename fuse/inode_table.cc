@@ -63,6 +63,8 @@ fuse_entry_param InodeTable::Tell(const InodeView& view, Telling telling) {
     valid_for = {};
     current.data_version = known.told.data_version;
   }
+  known.raised_size = std::min(known.raised_size, current.size);
+  if (known.cached_readers == 0) known.size_version = current.data_version;
   known.told = current;
   known.told_at = Clock::now();
   if (valid_for > Duration{}) {

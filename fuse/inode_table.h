@@ -20,8 +20,16 @@ struct KernelInode {
   // that a notification overtook. A new mtime is not: other readers slip past that drop.
   bool MissesChange(const Attributes& current) const;
 
+  // Whether readers may depend on the kernel learning that another mount has grown the file.
+  bool MissesGrowth(const Attributes& current) const {
+    return cached_readers > 0 && current.data_version != size_version &&
+           current.size >= told.size && current.size > raised_size;
+  }
+
   uint64_t lookups = 0;  // The kernel's references.
   uint32_t opens = 0;
+  uint32_t readers = 0;
+  uint32_t cached_readers = 0;    // Those of them that do not bypass the page cache.
   uint32_t mappable_writers = 0;  // Opens that allow a shared writable mapping.
 
   Attributes told;
@@ -31,6 +39,11 @@ struct KernelInode {
   bool has_pages = false;
   DataVersion pages_version{};  // No page is older, once the pending drop is done.
   uint64_t pending_drop = 0;    // Names a drop that opens were asked for and may not have made yet.
+
+  uint64_t raised_size = 0;    // The kernel's size is known to be at least this.
+  DataVersion size_version{};  // The kernel has the size of this version.
+  uint32_t raises = 0;         // Under way, as are the truncations.
+  uint32_t truncations = 0;
 
   bool had_record_lock = false;
   ReadHistory history;

@@ -36,6 +36,8 @@ struct Open {
   Open& operator=(const Open&) = delete;
   ~Open() {
     --known.opens;
+    if (reader) --known.readers;
+    if (reader && !direct) --known.cached_readers;
     if (mappable_writer) --known.mappable_writers;
     table.Forget(inode, 0);
   }
@@ -50,6 +52,7 @@ struct Open {
   // never applies to mapped pages.
   std::shared_ptr<FileHandle> file_with_append_flipped;
   bool direct = false;  // Bypasses the page cache.
+  bool reader = false;
   bool mappable_writer = false;
   uint64_t drop = 0;  // See Coherence::PlanDropAtOpen().
   bool sync = false;  // Opened with O_SYNC or O_DSYNC.

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -68,15 +69,31 @@ class ControlHandler {
   ~ControlHandler() = default;
 };
 
+// The bytes that a write around the page cache has changed, or is about to.
+struct WrittenRange {
+  void Add(uint64_t offset, uint64_t length) {
+    begin = std::min(begin, offset);
+    end = std::max(end, offset + length);
+  }
+
+  InodeId inode{};
+  uint64_t begin = UINT64_MAX;
+  uint64_t end = 0;
+};
+
 // What FUSE offers USRBIO, to keep the kernel's page cache in step with IO that goes around it.
-// Both finish without suspending when the kernel can hold nothing of the file.
+// The calls finish without suspending when the kernel can hold nothing of the file.
 class PageCache {
  public:
   // Before a read or a write: has the kernel write back what a shared mapping may have dirtied.
   virtual Task<> WriteBack(InodeId inode, uint64_t offset, uint64_t length) = 0;
 
-  // After a write: has the kernel drop its pages in the range, and its size and times.
-  virtual Task<> Invalidate(InodeId inode, uint64_t offset, uint64_t length) = 0;
+  // Keeps mapped pages from being written back over `range`, which may grow, until FinishWrite().
+  virtual void BeginWrite(const WrittenRange& range) = 0;
+
+  // Must follow, even if the write failed: has the kernel drop its pages in the range and its
+  // times, and take the new size.
+  virtual Task<> FinishWrite(const WrittenRange& range) = 0;
 
  protected:
   ~PageCache() = default;

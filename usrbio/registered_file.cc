@@ -89,16 +89,15 @@ Task<absl::StatusOr<size_t>> RegisteredFile::ReadByCopy(uint64_t offset, const S
 Task<absl::Status> RegisteredFile::Write(const Submission& request, const SharedMemory& memory) {
   if (!handle_->mode().write) co_return ErrnoError(EBADF);
   if (request.length == 0) co_return absl::OkStatus();
-  uint64_t begin = std::numeric_limits<uint64_t>::max();
-  uint64_t end = 0;
-  const absl::Status status = co_await WritePieces(request, memory, begin, end);
-  if (begin < end) co_await page_cache_.Invalidate(handle_->inode(), begin, end - begin);
+  WrittenRange range{.inode = handle_->inode()};
+  page_cache_.BeginWrite(range);
+  const absl::Status status = co_await WritePieces(request, memory, range);
+  co_await page_cache_.FinishWrite(range);
   co_return status;
 }
 
 Task<absl::Status> RegisteredFile::WritePieces(const Submission& request,
-                                               const SharedMemory& memory, uint64_t& begin,
-                                               uint64_t& end) {
+                                               const SharedMemory& memory, WrittenRange& range) {
   const Mutex::Guard guard = co_await write_order_.Lock();
   CO_RETURN_IF_ERROR(co_await before_write_());
   co_await page_cache_.WriteBack(handle_->inode(), request.file_offset, request.length);
@@ -109,10 +108,10 @@ Task<absl::Status> RegisteredFile::WritePieces(const Submission& request,
     // Data, parity and checksums all come from this one copy, whatever the job does meanwhile.
     Buffer snapshot = co_await file_system_.pool().Acquire(size, MemoryLevel::kRequest);
     CO_RETURN_IF_ERROR(memory.CopyOut(request.buffer_offset + done, snapshot.span()));
+    if (!handle_->mode().append) range.Add(offset, size);
     CO_ASSIGN_OR_RETURN(const uint64_t written_at,
                         co_await handle_->Write(offset, std::move(snapshot)));
-    begin = std::min(begin, written_at);
-    end = std::max(end, written_at + size);
+    range.Add(written_at, size);
     done += size;
   }
   co_return absl::OkStatus();

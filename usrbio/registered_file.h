@@ -43,9 +43,8 @@ class RegisteredFile {
                                           uint64_t memory_offset, size_t size);
   Task<absl::Status> ReadPieces(LongRead& read);
 
-  // Widens [begin, end) to cover what it has written.
   Task<absl::Status> WritePieces(const Submission& request, const SharedMemory& memory,
-                                 uint64_t& begin, uint64_t& end);
+                                 WrittenRange& range);
 
   FileSystem& file_system_;
   PageCache& page_cache_;
