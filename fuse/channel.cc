@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/fuse.h>
+#include <sched.h>
 #include <sys/stat.h>
 
 #include <cstdio>
@@ -23,6 +24,10 @@ constexpr unsigned kMaxBackgroundRequests = 4096;
 // The reader gives way to the loop's sockets after this much work, counted in bytes moved.
 constexpr size_t kWorkPerTurn = 1 * kMiB;
 constexpr size_t kWorkPerRequest = 16 * kKiB;
+
+// Waking a sleeping thread takes longer than a busy program takes to make its next call. So while
+// calls follow each other closely, the reader looks for the next one this long before it sleeps.
+constexpr Duration kSpinTime = std::chrono::microseconds(50);
 
 // A queue that never runs empty is taken to be no longer than this.
 constexpr uint64_t kMaxCatchUpRequests = 2 * kMaxBackgroundRequests;
@@ -124,6 +129,8 @@ Task<> Channel::CatchUp() {
 }
 
 Task<> Channel::Serve() {
+  std::optional<Instant> idle_since;
+  bool prompt = false;  // Whether the last wait for a request was short.
   while (connected_) {
     if (!inbox_.has_room()) {
       paused_.NotifyAll();
@@ -134,10 +141,18 @@ Task<> Channel::Serve() {
     if (error == EAGAIN) {
       ++times_emptied_;
       paused_.NotifyAll();
-      co_await watch_->Readable();
+      if (!idle_since) idle_since = Clock::now();
+      if (prompt && Clock::now() - *idle_since < kSpinTime) {
+        sched_yield();  // The program may be waiting for this very processor.
+        co_await Yield();
+      } else {
+        co_await watch_->Readable();
+      }
       work_this_turn_ = 0;
       continue;
     }
+    if (idle_since)
+      prompt = Clock::now() - *std::exchange(idle_since, std::nullopt) < 2 * kSpinTime;
     if (error == EINTR || error == ENOENT) continue;  // The request was withdrawn.
     if (error != 0) {
       if (error != ENODEV) LogError("{}", ErrnoError(error, "reading /dev/fuse"));
