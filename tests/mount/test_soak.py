@@ -24,7 +24,9 @@ GROUPS = 5  # The stressors take turns: all at once, the slow ones never finish 
 ROUNDS = GROUPS * math.ceil(SECONDS / GROUPS / 30)
 HANG_SECONDS = 120  # How long a program may take to finish once its time is up.
 
-BUDGET_MIB = 128  # The smallest, so that caches are full early.
+# The smallest budgets, so that caches are full early.
+BUDGET_MIB = 128
+META_BUDGET_MIB = 32
 OVERHEAD_MIB = 64  # Code, stacks and the allocator's spare memory.
 LONG = SECONDS >= 480  # In a shorter run, caches are still filling.
 GROWTH_MIB = 8
@@ -111,10 +113,14 @@ def resident_mib(pid):
     return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def budget_mib(daemon):
+    return META_BUDGET_MIB if daemon == "meta" else BUDGET_MIB
+
+
 def check_memory(samples):
     """`samples` has each daemon's memory after each round. The first half is the warm-up."""
     for name, sizes in samples.items():
-        assert max(sizes) <= BUDGET_MIB + OVERHEAD_MIB, f"{name} is over its budget"
+        assert max(sizes) <= budget_mib(name) + OVERHEAD_MIB, f"{name} is over its budget"
         if LONG:
             # Write buffers fill and empty, so the end is the least of the last few rounds.
             warm, last = max(sizes[:ROUNDS // 2]), min(sizes[-3:])
@@ -126,7 +132,7 @@ def check_memory(samples):
 def test_stress_ng_and_dbench_cause_no_error_hang_or_growth(make_cluster, scratch):
     cluster = make_cluster(size="4G")
     for server in cluster.servers:
-        cluster.configure(server, memory=f"{BUDGET_MIB}M")
+        cluster.configure(server, memory=f"{budget_mib(server)}M")
     pids = {server: cluster.pid(server) for server in cluster.servers}
     for _ in range(2):
         mount = cluster.mount(f"memory={BUDGET_MIB}M")

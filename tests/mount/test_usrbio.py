@@ -213,17 +213,21 @@ def test_a_job_whose_ring_is_overwritten_gets_an_error_and_goes_on(redfs, folder
 def test_a_buffer_that_changes_in_flight_corrupts_no_stripe(redfs, cluster, mount):
     with redfs.Ring(mount) as ring, redfs.File(mount / "file", "w") as file:
         shared = ring.allocate(2 * MIB)
-        done = threading.Event()
+        done, changed = threading.Event(), threading.Event()
 
         def scribble():
             noise = memoryview(random.randbytes(3 * MIB))
             while not done.is_set():
                 shared[:] = noise[random.randrange(MIB):][:len(shared)]
+                changed.set()
 
         scribbler = threading.Thread(target=scribble)
         scribbler.start()
         try:
-            ring.write((file, index * len(shared), shared) for index in range(6))
+            for index in range(6):
+                changed.clear()
+                assert changed.wait(30)
+                ring.write([(file, index * len(shared), shared)])
             ring.sync(file)
         finally:
             done.set()
