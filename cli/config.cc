@@ -15,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr auto kRequired = ConfigTable::Need::kRequired;
-constexpr uint64_t kMinServerMemoryBytes = 128 * kMiB;
+template <typename Options>
+constexpr uint64_t kMinServerMemoryBytes = (std::is_same_v<Options, MetaOptions> ? 32 : 128) * kMiB;
 
 auto SizeFrom(uint64_t minimum) {
   return [=](const std::string& text) { return ParseSize(text, minimum); };
@@ -54,7 +55,7 @@ absl::StatusOr<ClusterConfig> ReadServerFile(const std::string& path, ServerConf
     table.ReadPath("cluster", cluster_file, kRequired);
     table.ReadPath("state", options.state_directory, kRequired);
     table.ReadPath("run_directory", config.run_directory);
-    table.Read("memory", options.memory_bytes, SizeFrom(kMinServerMemoryBytes));
+    table.Read("memory", options.memory_bytes, SizeFrom(kMinServerMemoryBytes<Options>));
     read_own(table);
   }));
   ASSIGN_OR_RETURN(ClusterConfig cluster, LoadClusterConfig(cluster_file));
