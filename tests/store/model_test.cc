@@ -23,7 +23,8 @@ ShardStoreOptions BusyOptions(uint64_t seed) {
           .deferred_budget_bytes = 64 * kKiB,
           .deferred_limit_bytes = deferred_limits[seed % deferred_limits.size()],
           .write_back_delay = std::chrono::microseconds(500),
-          .trim_period = std::chrono::milliseconds(2)};
+          // With no period, trims happen however fast the machine is.
+          .trim_period = std::chrono::milliseconds(seed % 4 == 3 ? 0 : 2)};
 }
 
 // Cuts the power of one machine again and again, sometimes during the replay that follows a cut.
