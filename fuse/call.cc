@@ -56,7 +56,7 @@ int EarlyAnswer(const Call& call, CallerState caller, Duration age) {
     case CallerState::kKilled:
       return EINTR;
     case CallerState::kAskedToStop:
-      return repeatable && interrupted ? EINTR : 0;
+      return repeatable && (interrupted || call.direct_read) ? EINTR : 0;
     case CallerState::kExiting:
       return age >= kUnseenStalledAfter ? EIO : 0;
     case CallerState::kOutOfView:

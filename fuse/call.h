@@ -42,6 +42,8 @@ class Call {
   const fuse_ctx caller;
   const InodeId inode;  // What the call is about; for a name, its directory.
   Patience patience;
+  // The kernel sends no INTERRUPT for an O_DIRECT read, since it runs them in the background.
+  bool direct_read = false;
 
  private:
   friend class CallTracker;

@@ -178,6 +178,7 @@ Outcome CreateFile(Call& call, std::string name, uint32_t mode, int flags) {
 Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_info info) {
   MountState& mount = call.mount;
   CO_RETURN_IF_ERROR(CheckLocksHeld(mount, *open));
+  call.direct_read = IsDirect(info);
   if (!IsDirect(info)) {
     open->known.has_pages = true;
   } else if (MustWriteBackFirst(mount, *open)) {
