@@ -244,7 +244,8 @@ def test_a_stalled_wait_can_be_interrupted_and_ends_when_the_daemon_dies(redfs, 
     (mount / "file").write_bytes(random.randbytes(MIB))
     mount.remount()
     with job("""
-            import sys, redfs
+            import signal, sys, redfs
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # Even if inherited ignored.
             ring, file = redfs.Ring(sys.argv[1]), redfs.File(sys.argv[1])
             print("ready", flush=True)
             sys.stdin.readline()
