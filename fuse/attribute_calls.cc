@@ -131,8 +131,12 @@ Outcome SetAttributes(Call& call, struct stat values, int which) {
     ++truncated->lookups;  // The caller may be killed, and the inode forgotten.
     co_await call.mount.coherence.BeginTruncation(*truncated);
   }
-  const auto view = co_await call.mount.files.SetAttributes(call.inode, size, change);
-  if (view.ok()) ReplyWithAttributes(call, *view, Telling::kOnlyStoresThem);
+  auto view = co_await call.mount.files.SetAttributes(call.inode, size, change);
+  if (view.ok()) {
+    // The kernel may store this reply after the invalidation for another mount's later change.
+    view->attributes_valid_for = {};
+    ReplyWithAttributes(call, *view, Telling::kOnlyStoresThem);
+  }
   if (truncated != nullptr) {
     --truncated->truncations;
     call.mount.inodes.Forget(call.inode, 1);
