@@ -15,7 +15,8 @@ from benchmark_common import (GIB, MIB, REDFS, ROOT, Cluster, Figures, machine_s
 PYTHON = "/usr/bin/python3"  # The only one that sees Debian's pybind11.
 BLOCK = 128 << 10
 DEPTH = 128  # Of every 128 KiB load through a ring.
-PYTHON_BATCH = 512
+# A batch of DEPTH fills as much memory as C's reader does. This one outgrows the processor's cache.
+LARGE_BATCH = 512
 
 # fio's rate is the best median among its loads, all with O_DIRECT.
 FUSE_LOADS = [("psync", 4, 1), ("psync", 16, 1), ("libaio", 1, 64), ("libaio", 2, 64),
@@ -57,9 +58,10 @@ def _bench(cluster: Cluster, load: str, through: str, *options: str) -> Figures:
     return {"mib_per_s": result["mib_per_s"], "requests_per_s": result["requests_per_s"], **cpu}
 
 
-def _python(cluster: Cluster, site: Path, memory: str, seconds: float) -> Figures:
+def _python(cluster: Cluster, site: Path, memory: str, seconds: float,
+            batch: int = DEPTH) -> Figures:
     rate = float(run("env", f"PYTHONPATH={site}", PYTHON, __file__, cluster.path / "stream", memory,
-                     str(seconds)))
+                     str(seconds), str(batch)))
     return {"mib_per_s": rate * BLOCK / MIB, "requests_per_s": rate}
 
 
@@ -101,6 +103,8 @@ def measure(disk: Path, tmpfs: Path, size: int, runs: int, seconds: float) -> di
             "1M stream ring": lambda: _bench(cluster, "seq-read", "ring"),
             "128K ring": ring_128k,
             "128K Python, shared memory": lambda: _python(cluster, site, "shared", seconds),
+            "128K Python, large batches":
+                lambda: _python(cluster, site, "shared", seconds, LARGE_BATCH),
             "128K Python, other memory": lambda: _python(cluster, site, "other", seconds),
         }, runs)
     with new_cluster(disk) as cluster:
@@ -123,6 +127,7 @@ def measure(disk: Path, tmpfs: Path, size: int, runs: int, seconds: float) -> di
         "stream CPU, ring to FUSE, job and daemon":
             ratio("1M stream ring", "1M stream fuse", "client_cpu_s_per_gib"),
         "128K rate, Python to C": ratio("128K Python, shared memory", "128K ring"),
+        "128K rate, Python in large batches to C": ratio("128K Python, large batches", "128K ring"),
         "128K rate, Python with a copy to C": ratio("128K Python, other memory", "128K ring"),
         "128K rate, ring to the best of the disk": ratio("128K ring on the disk", "128K disk"),
     }}
@@ -141,19 +146,19 @@ def report(results: dict[str, Figures]) -> None:
         print(f"{value:6.2f}  {name}")
 
 
-def _read_from_python(path: str, memory: str, seconds: float) -> float:
+def _read_from_python(path: str, memory: str, seconds: float, batch: int) -> float:
     """Returns the requests per second."""
     import redfs
 
     with redfs.Ring(path, entries=DEPTH) as ring, redfs.File(path) as file:
-        size = PYTHON_BATCH * BLOCK
+        size = batch * BLOCK
         whole = ring.allocate(size) if memory == "shared" else memoryview(bytearray(size))
         buffers = [whole[start:start + BLOCK] for start in range(0, size, BLOCK)]
         offsets = range(0, file.size(), BLOCK)
 
         def read_batch() -> None:
-            chosen = random.choices(offsets, k=PYTHON_BATCH)
-            if sum(ring.read(zip([file] * PYTHON_BATCH, chosen, buffers))) != size:
+            chosen = random.choices(offsets, k=batch)
+            if sum(ring.read(zip([file] * batch, chosen, buffers))) != size:
                 sys.exit(f"{path}: a read was short")
 
         read_batch()  # Takes the page faults, which `redfs bench` leaves out too.
@@ -161,8 +166,8 @@ def _read_from_python(path: str, memory: str, seconds: float) -> float:
         while not batches or time.monotonic() - start < seconds:
             read_batch()
             batches += 1
-        return batches * PYTHON_BATCH / (time.monotonic() - start)
+        return batches * batch / (time.monotonic() - start)
 
 
 if __name__ == "__main__":
-    print(_read_from_python(sys.argv[1], sys.argv[2], float(sys.argv[3])))
+    print(_read_from_python(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4])))
