@@ -36,6 +36,13 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
 
 void LogToSyslog() { use_syslog = true; }
 
+bool LogLimiter::Allow() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_) return false;
+  next_ = now + std::chrono::seconds(1);
+  return true;
+}
+
 void LogLine(LogLevel level, std::string_view text) {
   const std::string line = absl::Utf8SafeCEscape({text.data(), text.size()});
   Logger().log(ToSpdlog(level), spdlog::string_view_t(line));

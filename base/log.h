@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <chrono>
 #include <cstdint>
 #include <string_view>
 #include <utility>
@@ -15,6 +16,16 @@ enum class LogLevel : uint8_t { kInfo, kWarning, kError };
 void LogToSyslog();
 
 void LogLine(LogLevel level, std::string_view text);
+
+// Keeps a fault that recurs from flooding the log. Belongs to one thread.
+class LogLimiter {
+ public:
+  // True at most once a second.
+  bool Allow();
+
+ private:
+  std::chrono::steady_clock::time_point next_;
+};
 
 template <typename... Args>
 void LogInfo(fmt::format_string<Args...> format, Args&&... args) {

@@ -87,9 +87,7 @@ Task<> CallTracker::Serve(Slot call, Task<absl::Status> work) {
   const int error = ErrnoOf(status);
   call->Reply(fuse_reply_err, error);
 
-  const Instant now = Loop::Current().now();
-  if (error == EIO && now - last_logged_ >= std::chrono::seconds(1)) {
-    last_logged_ = now;
+  if (error == EIO && failure_log_.Allow()) {
     LogWarning("a call on inode {} failed: {}", Raw(call->inode), status);
   }
   if (call->patience != Patience::kRepeatable) {

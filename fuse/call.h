@@ -7,6 +7,7 @@
 #include <list>
 #include <utility>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/sync.h"
 #include "proto/ids.h"
@@ -81,7 +82,7 @@ class CallTracker {
   std::list<Call> calls_;
   TaskScope tasks_;
   Timer watch_;
-  Instant last_logged_;
+  LogLimiter failure_log_;
 };
 
 }  // namespace redfs::fuse

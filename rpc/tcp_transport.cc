@@ -192,10 +192,7 @@ class TcpTransport final : public Transport {
         co_await Establish(std::move(fd), peer, SecureSocket::Role::kServer, &service);
     --incoming_handshakes_;
     // At most a line a second, or anybody could fill the disk that holds the log.
-    const Instant now = Loop::Current().now();
-    if (!connection.ok() && !absl::IsUnavailable(connection.status()) &&
-        now - last_refusal_ > std::chrono::seconds(1)) {
-      last_refusal_ = now;
+    if (!connection.ok() && !absl::IsUnavailable(connection.status()) && refusal_log_.Allow()) {
       LogWarning("refused a connection: {}", connection.status());
     }
   }
@@ -206,7 +203,7 @@ class TcpTransport final : public Transport {
   std::unique_ptr<WorkerPool> resolver_;
   std::list<std::function<void()>> closers_;
   size_t incoming_handshakes_ = 0;
-  Instant last_refusal_;
+  LogLimiter refusal_log_;
   bool stopped_ = false;
   TaskScope scope_;
 };

@@ -179,8 +179,7 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
   // A shard that is not found has most often been deleted, and the reader's layout is old.
   if (!absl::IsNotFound(status)) {
     damaged_reads.Add();
-    if (Loop::Current().now() - last_damage_logged_ > std::chrono::seconds(1)) {
-      last_damage_logged_ = Loop::Current().now();
+    if (damage_log_.Allow()) {
       LogWarning("cannot read {} at {}: {}", Describe(location), read.offset, status);
     }
   }

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/buffer.h"
+#include "base/log.h"
 #include "proto/group.h"
 #include "store_client/node_directory.h"
 #include "store_client/placement.h"
@@ -85,7 +86,7 @@ class StoreClient {
   GroupId last_id_;
   std::mt19937_64 random_;
   absl::flat_hash_map<DeviceId, Shunned> shunned_;
-  Instant last_damage_logged_;
+  LogLimiter damage_log_;
 };
 
 }  // namespace redfs
