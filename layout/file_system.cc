@@ -293,7 +293,7 @@ Task<absl::Status> FileTable::CommitBeforeMove(InodeId directory, std::string na
   // Which open files lie under a directory is not known here.
   std::vector<Task<absl::Status>> commits;
   for (const auto& [inode, entry] : files_) {
-    if (entry.file->has_local_writes()) commits.push_back(Commit(inode, CommitReason::kTimer));
+    if (entry.file->has_local_writes()) commits.push_back(Commit(inode, CommitReason::kRoutine));
   }
   co_return co_await AllOf(std::move(commits));
 }

@@ -20,7 +20,7 @@ namespace redfs {
 class OpenFile {
  public:
   enum class CommitReason : uint8_t {
-    kTimer,    // The tail goes to the redo.
+    kRoutine,  // The tail goes to the redo.
     kSync,     // The same.
     kClose,    // The tail of a write-once file becomes a short stripe.
     kRelease,  // Any tail does, and the group is closed.

@@ -10,6 +10,10 @@ namespace {
 
 constexpr int kAttemptsWithoutPause = 4;
 
+absl::Status RolledBackError() {
+  return absl::DataLossError("the file's metadata has gone back to an older version");
+}
+
 }  // namespace
 
 bool OpenFile::Knows(DataVersion version, ByteRange range) const {
@@ -27,9 +31,7 @@ Task<absl::Status> OpenFile::Learn(DataVersion version, ByteRange range) {
     const bool current = committed_.has_state() && committed_.state().version >= version;
     const uint64_t offset = current ? committed_.KnownUpTo(range.from) : range.from;
     CO_RETURN_IF_ERROR(co_await FetchLayout(offset, /*fresh=*/!first));
-    if (!first && committed_.state().version < version) {
-      co_return absl::DataLossError("the file's metadata has gone back to an older version");
-    }
+    if (!first && committed_.state().version < version) co_return RolledBackError();
   }
   co_return absl::OkStatus();
 }
@@ -38,7 +40,7 @@ Task<absl::Status> OpenFile::FetchLayout(uint64_t offset, bool fresh) {
   CO_ASSIGN_OR_RETURN(LayoutRange range, co_await loop_.FetchLayout(inode_, offset, fresh));
   if (committed_.has_state() && range.state.version < committed_.state().version) {
     if (!fresh) co_return absl::OkStatus();
-    co_return absl::DataLossError("the file's metadata has gone back to an older version");
+    co_return RolledBackError();
   }
   if (offset < range.offset || offset >= range.end) {
     co_return absl::InternalError("the metadata server sent the layout of another range");
@@ -108,7 +110,7 @@ Task<absl::StatusOr<size_t>> OpenFile::ReadInto(DataVersion version, uint64_t of
 }
 
 Task<absl::StatusOr<uint64_t>> OpenFile::Seek(DataVersion version, uint64_t offset, bool to_data) {
-  CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kTimer));
+  CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kRoutine));
   for (uint64_t position = offset; position < kMaxFileBytes;) {
     const ByteRange here{position, position + 1};
     CO_RETURN_IF_ERROR(co_await Learn(version, here));

@@ -18,7 +18,7 @@ constexpr Duration kWriterIdleLimit = std::chrono::seconds(15);
 
 Task<absl::Status> OpenFile::EnsureWriter() {
   if (writer_ && writer_->needs_commit()) {
-    CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kTimer));
+    CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kRoutine));
   }
   if (writer_lost_) co_await DropWriter();
   if (closed_) co_return ClosedError();
@@ -64,7 +64,7 @@ Task<absl::StatusOr<uint64_t>> OpenFile::Write(std::optional<uint64_t> offset, B
   absl::Status status = co_await writer_->Write(start, std::move(data));
   if (!status.ok()) {
     // The stream has failed, and the commit will give up what was in it.
-    status.Update(co_await Commit(CommitReason::kTimer));
+    status.Update(co_await Commit(CommitReason::kRoutine));
     co_return status;
   }
   if (writer_lost_) co_return absl::AbortedError("the file's delegation was lost");
@@ -104,7 +104,7 @@ void OpenFile::NoteChange(ByteRange range) {
 
 Task<> OpenFile::CommitInBackground() {
   // A failure is logged, and reaches the handles as a loss.
-  const absl::Status status = co_await Commit(CommitReason::kTimer);
+  const absl::Status status = co_await Commit(CommitReason::kRoutine);
   status.IgnoreError();
 }
 
@@ -117,7 +117,7 @@ Task<absl::Status> OpenFile::Commit(CommitReason reason) {
     if (reason == CommitReason::kRelease || (reason == CommitReason::kClose && written_once)) {
       writer_->stream().Finish();
     }
-    const absl::Status status = co_await SendCommit(reason != CommitReason::kTimer);
+    const absl::Status status = co_await SendCommit(reason != CommitReason::kRoutine);
     if (!status.ok()) LoseChanges(status);
   }
   if (losses() != losses_before) co_return last_loss();
