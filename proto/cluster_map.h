@@ -14,11 +14,15 @@ struct DeviceInfo {
   DeviceId id{};
   std::string node;     // The name of the data node that serves it.
   std::string address;  // That node's HOST:PORT.
+  std::vector<std::string> rdma_addresses;
   std::string failure_domain;
+  std::string device_class;
   uint64_t capacity_bytes = 0;
   uint64_t used_bytes = 0;
   uint64_t shards = 0;
   bool up = false;
+  std::string failure;    // Why it takes no more writes. Empty for a sound device.
+  bool draining = false;  // Its shards are being moved off, and it gets no new ones.
 };
 
 // A device that a group names and the map does not is gone for good.

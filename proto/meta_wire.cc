@@ -167,14 +167,19 @@ ClusterMap FromWire(const wire::ClusterMap& message) {
   for (const wire::NodeStatus& status : message.nodes()) {
     const wire::NodeRecord& node = status.node();
     for (const wire::Device& device : node.devices()) {
-      map.devices.push_back({.id = DeviceId{device.id()},
-                             .node = node.name(),
-                             .address = node.address(),
-                             .failure_domain = node.failure_domain(),
-                             .capacity_bytes = device.capacity_bytes(),
-                             .used_bytes = device.used_bytes(),
-                             .shards = device.shards(),
-                             .up = status.up()});
+      map.devices.push_back(
+          {.id = DeviceId{device.id()},
+           .node = node.name(),
+           .address = node.address(),
+           .rdma_addresses = {node.rdma_addresses().begin(), node.rdma_addresses().end()},
+           .failure_domain = node.failure_domain(),
+           .device_class = device.device_class(),
+           .capacity_bytes = device.capacity_bytes(),
+           .used_bytes = device.used_bytes(),
+           .shards = device.shards(),
+           .up = status.up(),
+           .failure = device.failure(),
+           .draining = device.draining()});
     }
   }
   return map;

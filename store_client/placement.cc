@@ -14,7 +14,7 @@ absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map,
   std::set<std::string_view> domains;
   for (const DeviceInfo& device : map.devices) {
     const DeviceState state = state_of(device.id);
-    if (state == DeviceState::kUnreachable) continue;
+    if (state == DeviceState::kUnreachable || device.draining || !device.failure.empty()) continue;
     domains.insert(device.failure_domain);
     if (state == DeviceState::kFull || device.used_bytes >= device.capacity_bytes) continue;
     const auto free_bytes = static_cast<double>(device.capacity_bytes - device.used_bytes);

@@ -16,12 +16,15 @@ wire::NodeRecord RecordOf(const wire::Heartbeat& heartbeat) {
   record.set_name(heartbeat.node());
   record.set_address(heartbeat.address());
   record.set_failure_domain(heartbeat.failure_domain());
+  *record.mutable_rdma_addresses() = heartbeat.rdma_addresses();
   for (const wire::DeviceReport& report : heartbeat.devices()) {
     wire::Device& device = *record.add_devices();
     device.set_id(report.id());
     device.set_capacity_bytes(report.capacity_bytes());
     device.set_used_bytes(report.used_bytes());
     device.set_shards(report.shards());
+    device.set_device_class(report.device_class());
+    device.set_failure(report.failure());
   }
   return record;
 }
