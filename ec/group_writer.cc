@@ -21,7 +21,7 @@ constexpr uint64_t kMaxBacklogSteps = 3;
 
 GroupWriter::GroupWriter(StoreClient& store, BufferPool& pool, WriterTag tag,
                          std::function<void()> on_progress)
-    : store_(store), pool_(pool), tag_(tag), on_progress_(std::move(on_progress)) {}
+    : store_(store), pool_(pool), tag_(std::move(tag)), on_progress_(std::move(on_progress)) {}
 
 void GroupWriter::Append(Buffer bytes) {
   REDFS_CHECK(!finishing_);
@@ -188,6 +188,7 @@ Task<> GroupWriter::SendRedo() {
                        offset,
                        held_.View(planned_.length, length()),
                        summer.checksums()});
+    appends.back().redo = true;
   }
   planned_.length = length();
   co_await Launch(std::move(appends));

@@ -33,7 +33,7 @@ StreamWriter::Part::Part(StreamWriter& stream, uint64_t first_position)
              }) {}
 
 StreamWriter::StreamWriter(StoreClient& store, BufferPool& pool, WriterTag tag, Duration io_timeout)
-    : store_(store), pool_(pool), tag_(tag), io_timeout_(io_timeout) {}
+    : store_(store), pool_(pool), tag_(std::move(tag)), io_timeout_(io_timeout) {}
 
 Task<> StreamWriter::Stop() {
   Fail(absl::CancelledError("the writer has stopped"));
@@ -142,7 +142,7 @@ Task<> StreamWriter::Write(Parts::iterator part) {
 Task<absl::StatusOr<Placement>> StreamWriter::Place() {
   while (true) {
     CO_RETURN_IF_ERROR(failure_);
-    absl::StatusOr<Placement> placement = co_await store_.Place();
+    absl::StatusOr<Placement> placement = co_await store_.Place(tag_.policy);
     if (placement.ok()) co_return placement;
     CO_RETURN_IF_ERROR(co_await PauseAfter(placement.status()));
   }

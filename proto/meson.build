@@ -25,6 +25,7 @@ proto_lib = static_library(
   'meta_wire.cc',
   'names.cc',
   'page_checksum.cc',
+  'policy.cc',
   proto_generated,
   dependencies: [base_dep, protobuf_dep],
 )

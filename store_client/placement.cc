@@ -6,13 +6,14 @@
 
 namespace redfs {
 
-absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map,
+absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map, const Policy& policy,
                                           const std::function<DeviceState(DeviceId)>& state_of,
                                           std::mt19937_64& random) {
   // Each device draws a waiting time whose rate is its free space, and the shortest win.
   std::vector<std::pair<double, const DeviceInfo*>> draws;
   std::set<std::string_view> domains;
   for (const DeviceInfo& device : map.devices) {
+    if (!policy.Admits(device.device_class)) continue;
     const DeviceState state = state_of(device.id);
     if (state == DeviceState::kUnreachable || device.draining || !device.failure.empty()) continue;
     domains.insert(device.failure_domain);
@@ -22,7 +23,7 @@ absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map,
   }
   std::ranges::sort(draws);
 
-  Placement placement{map.geometry};
+  Placement placement{policy.GeometryOr(map.geometry)};
   Geometry& geometry = placement.geometry;
   if (domains.size() <= geometry.m) {
     return absl::UnavailableError(

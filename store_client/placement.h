@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "proto/cluster_map.h"
+#include "proto/policy.h"
 
 namespace redfs {
 
@@ -17,10 +18,10 @@ struct Placement {
 
 enum class DeviceState : uint8_t { kUsable, kFull, kUnreachable };
 
-// Picks devices in distinct failure domains, at random, weighted by free space, and in random order
-// so that parity rotates. With too few domains in reach k shrinks, never m; with m or fewer the
-// result is Unavailable. A lack of space is ENOSPC, never a narrower stripe.
-absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map,
+// Picks devices of the policy's class in distinct failure domains, at random, weighted by free
+// space, and in random order so that parity rotates. With too few domains in reach k shrinks, never
+// m; with m or fewer the result is Unavailable. A lack of space is ENOSPC, never a narrower stripe.
+absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map, const Policy& policy,
                                           const std::function<DeviceState(DeviceId)>& state_of,
                                           std::mt19937_64& random);
 

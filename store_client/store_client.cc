@@ -31,6 +31,13 @@ void SetLocation(Message& message, const ShardLocation& location) {
   message.set_shard_serial(location.shard.serial);
 }
 
+wire::Lifetime ClassOf(std::chrono::seconds lifetime) {
+  if (lifetime == std::chrono::seconds::zero() || lifetime > std::chrono::weeks(1))
+    return wire::LIFETIME_LONG;
+  if (lifetime >= std::chrono::days(1)) return wire::LIFETIME_DAYS;
+  return lifetime >= std::chrono::hours(1) ? wire::LIFETIME_HOURS : wire::LIFETIME_MINUTES;
+}
+
 std::string Describe(const ShardLocation& location) {
   return fmt::format("shard {} on device {}", ToString(location.shard), ToString(location.device));
 }
@@ -63,7 +70,7 @@ GroupId StoreClient::NewId() {
   return last_id_;
 }
 
-absl::StatusOr<Placement> StoreClient::Choose() {
+absl::StatusOr<Placement> StoreClient::Choose(const Policy& policy) {
   const auto state_of = [this](DeviceId device) {
     if (nodes_.IsSuspect(device)) return DeviceState::kUnreachable;
     const auto found = shunned_.find(device);
@@ -72,11 +79,12 @@ absl::StatusOr<Placement> StoreClient::Choose() {
   };
   // A probe that `state_of` starts may replace the map.
   const ClusterMap map = nodes_.map();
-  return ChoosePlacement(map, state_of, random_);
+  return ChoosePlacement(map, policy, state_of, random_);
 }
 
-bool StoreClient::IsFullWidth(const absl::StatusOr<Placement>& placement) const {
-  return placement.ok() && placement->geometry == nodes_.map().geometry;
+bool StoreClient::IsFullWidth(const absl::StatusOr<Placement>& placement,
+                              const Policy& policy) const {
+  return placement.ok() && placement->geometry == policy.GeometryOr(nodes_.map().geometry);
 }
 
 // A narrow group is narrow for good, so it is worth a short wait to avoid one.
@@ -93,12 +101,12 @@ Task<absl::Status> StoreClient::ConnectTo(DeviceId device) {
   co_return connection.status();
 }
 
-Task<absl::StatusOr<Placement>> StoreClient::Place() {
+Task<absl::StatusOr<Placement>> StoreClient::Place(Policy policy) {
   nodes_.RefreshIfOlder(kMapLifetime);
-  absl::StatusOr<Placement> placement = Choose();
-  if (!IsFullWidth(placement)) {
+  absl::StatusOr<Placement> placement = Choose(policy);
+  if (!IsFullWidth(placement, policy)) {
     co_await LookForMoreDevices();
-    placement = Choose();
+    placement = Choose(policy);
   }
   CO_RETURN_IF_ERROR(placement.status());
   std::vector<Task<absl::Status>> connects;
@@ -122,6 +130,7 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   request.set_inode(Raw(writer.inode));
   request.set_writer(Raw(writer.mount));
   request.set_patient(append.patient);
+  request.set_lifetime(append.redo ? wire::LIFETIME_MINUTES : ClassOf(writer.policy.lifetime));
   appends.Add();
   appended_bytes.Add(TotalSize(append.bytes));
   Transfer transfer{.send = std::move(append.bytes)};

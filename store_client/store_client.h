@@ -19,6 +19,7 @@ namespace redfs {
 struct WriterTag {
   InodeId inode{};
   MountId mount{};
+  Policy policy;
 };
 
 struct ShardAppend {
@@ -27,6 +28,7 @@ struct ShardAppend {
   BufferList bytes;
   std::vector<uint32_t> checksums;  // Of each page touched, from the page's start.
   bool patient = false;             // No program waits for it.
+  bool redo = false;
 };
 
 // A run of a shard's bytes, and the memory that it is to be scattered over.
@@ -58,7 +60,7 @@ class StoreClient {
   GroupId NewId();
 
   // Chooses the devices of a new group, and connects to them.
-  Task<absl::StatusOr<Placement>> Place();
+  Task<absl::StatusOr<Placement>> Place(Policy policy);
 
   // Returns once the bytes are durable. Never connects, so appends leave in the order of the calls.
   Task<absl::Status> Append(WriterTag writer, ShardAppend append);
@@ -77,8 +79,8 @@ class StoreClient {
     Instant until;
   };
 
-  absl::StatusOr<Placement> Choose();
-  bool IsFullWidth(const absl::StatusOr<Placement>& placement) const;
+  absl::StatusOr<Placement> Choose(const Policy& policy);
+  bool IsFullWidth(const absl::StatusOr<Placement>& placement, const Policy& policy) const;
   Task<> LookForMoreDevices();
   Task<absl::Status> ConnectTo(DeviceId device);
 

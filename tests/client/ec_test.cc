@@ -67,7 +67,8 @@ TEST_CASE("placement spreads over domains, narrows for lost nodes and not for fu
   std::mt19937_64 random(1);
   const auto place = [&](uint64_t bad_domains, DeviceState state) {
     return ChoosePlacement(
-        map, [&](DeviceId id) { return Raw(id) / 2 < bad_domains ? state : DeviceState::kUsable; },
+        map, {},
+        [&](DeviceId id) { return Raw(id) / 2 < bad_domains ? state : DeviceState::kUsable; },
         random);
   };
 
