@@ -3,6 +3,7 @@ base_lib = static_library(
   'base',
   'buffer.cc',
   'checksum.cc',
+  'directories.cc',
   'fd_watch.cc',
   'log.cc',
   'loop.cc',

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "cli/config_table.h"
 #include "cli/values.h"
+#include "proto/policy.h"
 
 namespace redfs {
 namespace {
@@ -33,6 +34,12 @@ absl::StatusOr<ClusterId> ParseClusterId(const std::string& text) {
     return BadInput("'{}' is not 16 hexadecimal digits; `openssl rand -hex 8` makes an id", text);
   }
   return ClusterId{id};
+}
+
+absl::StatusOr<std::string> ParseDeviceClass(const std::string& text) {
+  const Policy policy{.device_class = std::string(absl::StripAsciiWhitespace(text))};
+  RETURN_IF_ERROR(policy.Validate());
+  return policy.device_class;
 }
 
 absl::Status AddServers(const std::string& list, std::vector<Address>& servers) {
@@ -123,6 +130,7 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
       DeviceOptions& device = options.devices.emplace_back();
       section.ReadPath("path", device.path, kRequired);
       section.Read("size", device.capacity_bytes, SizeFrom(LocalShape::kMinNodeBytes));
+      section.Read("class", device.device_class, ParseDeviceClass);
     });
   };
   ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));

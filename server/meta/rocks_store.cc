@@ -1,6 +1,5 @@
 #include "server/meta/rocks_store.h"
 
-#include <fcntl.h>
 #include <rocksdb/cache.h>
 
 #include <algorithm>
@@ -8,7 +7,7 @@
 
 #include "absl/container/btree_set.h"
 #include "base/check.h"
-#include "base/fd.h"
+#include "base/directories.h"
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/threads.h"
@@ -43,19 +42,6 @@ rocksdb::Options MakeOptions(uint64_t memory_bytes) {
   options.manual_wal_flush = true;
   options.max_open_files = 512;
   return options;
-}
-
-// Makes a directory, and those above it, durably.
-absl::Status MakeDirectory(const std::filesystem::path& path) {
-  std::error_code error;
-  if (std::filesystem::exists(path, error)) return absl::OkStatus();
-  const std::filesystem::path parent = path.has_parent_path() ? path.parent_path() : ".";
-  RETURN_IF_ERROR(MakeDirectory(parent));
-  std::filesystem::create_directory(path, error);
-  if (error) return ErrnoError(error.value(), path.string());
-  const Fd fd(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!fd.valid() || fsync(fd.get()) != 0) return ErrnoError(errno, parent.string());
-  return absl::OkStatus();
 }
 
 bool HoldsRocksData(const std::string& directory) {

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 
+#include "base/directories.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "server/store/file_device.h"
@@ -89,19 +90,6 @@ absl::Status Identify(Candidate& candidate, const StoreOptions& options,
   candidate.id = *id;
   candidate.index_directory = index.mapped();
   return absl::OkStatus();
-}
-
-absl::Status SyncParentOf(const std::string& path) {
-  std::error_code error;
-  const fs::path real = fs::canonical(path, error);
-  return error ? ErrnoError(error.value(), path) : SyncDirectory(real.parent_path());
-}
-
-absl::Status MakeDirectory(const std::string& path) {
-  std::error_code error;
-  if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
-  if (error) return ErrnoError(error.value(), fmt::format("cannot create {}", path));
-  return SyncParentOf(path);
 }
 
 absl::Status LabelIndex(const std::string& directory, const Label& label) {

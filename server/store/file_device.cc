@@ -68,12 +68,6 @@ Buffer AllocatePages(size_t pages) {
           size};
 }
 
-absl::Status SyncDirectory(const std::string& path) {
-  const Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (fd.valid() && fsync(fd.get()) == 0) return absl::OkStatus();
-  return ErrnoError(errno, fmt::format("cannot sync {}", path));
-}
-
 absl::StatusOr<std::unique_ptr<FileDevice>> FileDevice::Open(const std::string& path,
                                                              uint64_t capacity_bytes) {
   struct stat info{};

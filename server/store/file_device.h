@@ -51,7 +51,4 @@ class FileDevice final : public Device {
   WorkerPool space_worker_{"store-space", 1};
 };
 
-// Makes a directory's entries durable.
-absl::Status SyncDirectory(const std::string& path);
-
 }  // namespace redfs::store

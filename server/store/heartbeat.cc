@@ -95,6 +95,8 @@ wire::Heartbeat Heartbeat::Report() const {
     device.set_capacity_bytes(store->capacity_bytes());
     device.set_used_bytes(store->used_bytes());
     device.set_shards(store->shards());
+    device.set_device_class(store->device_class());
+    if (!store->failure().ok()) device.set_failure(std::string(store->failure().message()));
   }
   for (const wire::ShardOnDevice& shard : deleted_) *report.add_deleted() = shard;
   return report;

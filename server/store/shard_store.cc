@@ -17,7 +17,8 @@ absl::Status NoShardError(ShardId id) {
 
 ShardStore::ShardStore(std::unique_ptr<Device> device, std::unique_ptr<Index> index,
                        const ShardStoreOptions& options)
-    : device_(std::move(device)),
+    : device_class_(options.device_class),
+      device_(std::move(device)),
       index_(std::move(index)),
       committer_(*device_, *index_),
       space_(*device_, options.trim_period),

@@ -42,9 +42,12 @@ class Node final : public StoreServer, private Service {
 
   Task<absl::Status> Open(const MemoryPlan& memory) {
     CO_ASSIGN_OR_RETURN(auto devices, co_await store::AttachDevices(options_, memory.index_bytes));
-    for (store::AttachedDevice& device : devices) {
+    for (size_t i = 0; i < devices.size(); ++i) {
+      store::AttachedDevice& device = devices[i];
+      store::ShardStoreOptions settings = memory.store;
+      settings.device_class = options_.devices[i].device_class;
       auto opened =
-          store::ShardStore::Open(std::move(device.device), std::move(device.index), memory.store);
+          store::ShardStore::Open(std::move(device.device), std::move(device.index), settings);
       if (!opened.ok()) {
         co_return Annotate(opened.status(), fmt::format("cannot use device {}", device.path));
       }

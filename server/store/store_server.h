@@ -16,6 +16,7 @@ namespace redfs {
 struct DeviceOptions {
   std::string path;             // A block device, or a file that is created and grows as it fills.
   uint64_t capacity_bytes = 0;  // For a block device, 0 means all of it.
+  std::string device_class;     // A name that directories' policies can ask for.
 };
 
 struct StoreOptions {
