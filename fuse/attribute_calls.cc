@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fuse/calls.h"
+#include "fuse/policy_check.h"
 
 namespace redfs::fuse {
 namespace {
@@ -185,6 +186,7 @@ Outcome ListXattrs(Call& call, size_t capacity) {
 
 Outcome SetXattr(Call& call, std::string name, std::string value, int flags) {
   MountState& mount = call.mount;
+  if (name == kPolicyXattr) CO_RETURN_IF_ERROR(co_await CheckNewPolicy(call, value));
   if (name == XATTR_NAME_POSIX_ACL_ACCESS) {
     // An ACL sets the mode, so the rule of chmod applies.
     CO_ASSIGN_OR_RETURN(const InodeView view, co_await mount.names.GetAttributes(call.inode));

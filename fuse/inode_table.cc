@@ -8,9 +8,6 @@ namespace {
 // Programs size their buffers by st_blksize, and a whole stripe is written without a copy.
 constexpr uint64_t kPreferredIoBytes = Geometry{}.k * uint64_t{Geometry{}.unit};
 
-// The kernel starts a timeout when the caller wakes, which is later than the reply.
-constexpr Duration kWakeUpAllowance = std::chrono::seconds(1);
-
 timespec ToTimespec(Timestamp time) { return {time.seconds, time.nanoseconds}; }
 
 struct stat ToStat(const Attributes& attributes) {

@@ -19,6 +19,7 @@ fuse_lib = static_library(
   'lock_calls.cc',
   'mount.cc',
   'name_calls.cc',
+  'policy_check.cc',
   cpp_args: '-DFUSE_USE_VERSION=314',
   dependencies: [fuse_deps, libfuse_dep],
 )

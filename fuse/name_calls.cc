@@ -32,8 +32,10 @@ Outcome MakeInode(Call& call, std::string name, uint32_t mode, uint64_t device,
 }
 
 Outcome Link(Call& call, InodeId directory, std::string name) {
-  co_return ReplyWithEntry(call,
-                           co_await call.mount.names.Link(call.inode, directory, std::move(name)));
+  auto view = co_await call.mount.names.Link(call.inode, directory, std::move(name));
+  // The kernel may store this reply after the invalidation for another mount's later change.
+  if (view.ok()) view->attributes_valid_for = {};
+  co_return ReplyWithEntry(call, view);
 }
 
 Outcome Unlink(Call& call, std::string name) {

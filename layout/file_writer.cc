@@ -12,7 +12,8 @@ constexpr GroupId kStream{UINT64_MAX, UINT64_MAX};
 
 FileWriter::FileWriter(DataLoop& loop, InodeId inode, const Delegation& delegation)
     : epoch_(delegation.epoch),
-      stream_(loop.store(), loop.pool(), {inode, delegation.mount}, loop.io_timeout()),
+      stream_(loop.store(), loop.pool(), {inode, delegation.mount, delegation.policy},
+              loop.io_timeout()),
       size_(delegation.state.size),
       inline_data_(delegation.state.inline_data),
       may_have_extents_(delegation.state.extent_bytes > 0),

@@ -38,7 +38,8 @@ InodeFacts InodeFacts::Of(const wire::Inode& inode) {
       .parent = InodeId{record.parent()},
       .entries = record.entries(),
       .symlink_target = record.symlink_target(),
-      .xattr_names = {record.xattr_names().begin(), record.xattr_names().end()}};
+      .xattr_names = {record.xattr_names().begin(), record.xattr_names().end()},
+      .policy = record.policy().SerializeAsString()};
 }
 
 InodeCache::Content InodeCache::Content::Of(const wire::FileRecord& file) {
@@ -355,7 +356,7 @@ void InodeCache::Charge(Entry& entry) {
   if (entry.content) bytes += entry.content->layout.size();
   if (entry.directory != nullptr) bytes += entry.directory->absent.size() * kNameOverheadBytes;
   if (entry.facts) {
-    bytes += entry.facts->symlink_target.size();
+    bytes += entry.facts->symlink_target.size() + entry.facts->policy.size();
     for (const std::string& name : entry.facts->xattr_names)
       bytes += name.size() + sizeof(std::string);
   }

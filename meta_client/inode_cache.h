@@ -26,6 +26,7 @@ struct InodeFacts {
   uint64_t entries = 0;
   std::string symlink_target;
   std::vector<std::string> xattr_names;
+  std::string policy;  // A serialized wire::Policy, which is mostly empty.
 
   static InodeFacts Of(const wire::Inode& inode);
 };

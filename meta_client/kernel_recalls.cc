@@ -8,6 +8,9 @@ namespace {
 // A release may have data to commit before it unlocks.
 constexpr Duration kReleaseLimit = std::chrono::seconds(3);
 
+// How long an invalidation is awaited within kWakeUpAllowance.
+constexpr Duration kLateInvalidationWait = std::chrono::milliseconds(200);
+
 }  // namespace
 
 Task<> KernelRecalls::PassOn(const wire::RecallRequest& request) {
@@ -23,7 +26,7 @@ Task<> KernelRecalls::PassOn(const wire::RecallRequest& request) {
   }
   for (const wire::Name& name : request.removed()) {
     const Instant until = cache_.KernelTrustsUntil(InodeId{name.inode()});
-    if (until <= now) continue;
+    if (until + kWakeUpAllowance <= now) continue;
     Start(kernel_->InvalidateName(InodeId{name.directory()}, name.name()), until, progress);
   }
   if (request.finish_releases() != 0) {
@@ -38,7 +41,9 @@ Task<> KernelRecalls::PassOn(const wire::RecallRequest& request) {
 void KernelRecalls::Start(Task<> call, Instant deadline,
                           const std::shared_ptr<Progress>& progress) {
   ++progress->unfinished;
-  progress->deadline = std::max(progress->deadline, deadline);
+  const Instant late =
+      std::min(deadline + kWakeUpAllowance, Loop::Current().now() + kLateInvalidationWait);
+  progress->deadline = std::max({progress->deadline, deadline, late});
   calls_.Spawn(Track(std::move(call), progress));
 }
 

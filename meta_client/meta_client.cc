@@ -153,6 +153,7 @@ class Client final : public MetaClient, private Tenant {
 
   Task<absl::StatusOr<std::string>> GetXattr(InodeId inode, std::string name) override {
     CO_ASSIGN_OR_RETURN(const InodeFacts facts, co_await FactsOf(inode));
+    if (name == kPolicyXattr) co_return facts.policy;
     if (std::ranges::count(facts.xattr_names, name) == 0) co_return no_such_xattr_;
     const wire::Xattr request = XattrMessage(inode, std::move(name));
     CO_ASSIGN_OR_RETURN(auto reply,
@@ -210,7 +211,10 @@ class Client final : public MetaClient, private Tenant {
 
   Task<absl::StatusOr<Delegation>> AcquireDelegation(InodeId inode) override {
     const bool lost_before = locks_.Lost(inode);
+    CO_ASSIGN_OR_RETURN(const InodeFacts facts, co_await FactsOf(inode));
+    CO_ASSIGN_OR_RETURN(const auto policy, ParseMessage<wire::Policy>(facts.policy));
     CO_ASSIGN_OR_RETURN(Delegation delegation, co_await delegations_.Acquire(inode));
+    delegation.policy = FromWire(policy);
     if (lost_before || !locks_.Lost(inode)) co_return delegation;
     delegations_.Release(inode);
     co_return ErrnoError(EIO, "a lock on the file was lost while the mount was cut off");

@@ -15,6 +15,7 @@
 #include "proto/cluster_map.h"
 #include "proto/file.h"
 #include "proto/file_lock.h"
+#include "proto/policy.h"
 #include "rpc/transport.h"
 
 namespace redfs {
@@ -24,6 +25,10 @@ struct MetaClientOptions {
   Duration io_timeout = std::chrono::minutes(10);
   uint64_t cache_bytes = 64 * kMiB;
 };
+
+// The kernel starts a timeout when its caller wakes, which on a busy host is well after the reply.
+// So what it was shown is still invalidated for this long after the timeout should have passed.
+inline constexpr Duration kWakeUpAllowance = std::chrono::seconds(1);
 
 struct InodeView {
   Attributes attributes;
@@ -67,6 +72,7 @@ struct Delegation {
   Epoch epoch{};
   MountId mount{};  // What appends made under it are tagged with.
   FileState state;
+  Policy policy;
 };
 
 // The kernel's copies of what this client caches. Another mount's change waits for these calls, or
@@ -122,6 +128,7 @@ class MetaClient {
   virtual Task<absl::StatusOr<DirectoryPage>> ReadDirectory(InodeId directory, uint64_t cookie) = 0;
 
   // Extended attributes. `flags` are those of setxattr(2). POSIX ACLs and the mode stay in step.
+  // kPolicyXattr is the inode's policy.
 
   virtual Task<absl::StatusOr<std::string>> GetXattr(InodeId inode, std::string name) = 0;
   virtual Task<absl::StatusOr<std::vector<std::string>>> ListXattrs(InodeId inode) = 0;

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "proto/meta_wire.h"
+#include "proto/policy.h"
 #include "server/meta/keys.h"
 #include "server/meta/name_tree.h"
 #include "server/meta/posix_acl.h"
@@ -42,6 +43,19 @@ absl::Status CheckNewInode(const wire::Create& create) {
   const bool known = S_ISREG(mode) || S_ISDIR(mode) || S_ISCHR(mode) || S_ISBLK(mode) ||
                      S_ISFIFO(mode) || S_ISSOCK(mode);
   return known ? absl::OkStatus() : ErrnoError(EINVAL, "not a type of file");
+}
+
+absl::Status SetPolicy(wire::Inode& inode, const std::string& value) {
+  wire::Policy message;
+  if (!message.ParseFromString(value)) return ErrnoError(EINVAL, "not a policy");
+  const Policy policy = FromWire(message);
+  RETURN_IF_ERROR(policy.Validate());
+  if (policy == Policy{}) {
+    inode.mutable_record()->clear_policy();
+  } else {
+    *inode.mutable_record()->mutable_policy() = ToWire(policy);
+  }
+  return absl::OkStatus();
 }
 
 class TreeChange {
@@ -209,6 +223,9 @@ Task<absl::Status> TreeChange::Create(const wire::Create& create) {
 
 Task<absl::Status> TreeChange::Inherit(wire::Inode& inode, const wire::Inode& directory,
                                        uint32_t umask) {
+  if (directory.record().has_policy()) {
+    *inode.mutable_record()->mutable_policy() = directory.record().policy();
+  }
   if ((directory.record().mode() & S_ISGID) != 0) {
     inode.mutable_record()->set_gid(directory.record().gid());
     if (IsDirectory(inode)) SetModeBits(inode, S_ISGID, S_ISGID);
@@ -305,6 +322,7 @@ Task<absl::Status> TreeChange::SetXattr(const wire::Xattr& xattr) {
   if (xattr.value().size() > XATTR_SIZE_MAX) co_return ErrnoError(E2BIG);
   CO_ASSIGN_OR_RETURN(wire::Inode* const inode, co_await Open(xattr.inode()));
 
+  if (name == kPolicyXattr) co_return SetPolicy(*inode, xattr.value());
   if (name == kAccessAclName || name == kDefaultAclName) {
     if (S_ISLNK(inode->record().mode())) co_return ErrnoError(EOPNOTSUPP);
     CO_ASSIGN_OR_RETURN(const PosixAcl acl, PosixAcl::Parse(xattr.value()));
