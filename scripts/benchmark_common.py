@@ -1,5 +1,6 @@
 """What the parts of scripts/benchmark share: clusters, fio and processor time."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -16,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 REDFS = ROOT / os.environ.get("REDFS_BUILD", "build") / "redfs"
 MIB = 1 << 20
 GIB = 1 << 30
+EXPANSION = 1.5  # Of the default 4+2 code.
 STREAM = ["--ioengine=psync", "--bs=1M", "--fallocate=none"]
 
 Figures = dict[str, float]
@@ -26,6 +28,25 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
     if result.returncode != 0:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
     return result.stdout
+
+
+def positive(text: str) -> float:
+    """The type of an option that is a time or a scale."""
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("must be above zero")
+    return float(text)
+
+
+def gib(text: str) -> int:
+    """The type of an option in GiB: bytes, in a whole number of the largest block of any load."""
+    return max(1, round(positive(text) * GIB / (4 * MIB))) * 4 * MIB
+
+
+def require_space(folder: Path, file_bytes: float) -> None:
+    """Exits unless `folder` has room for a cluster that holds this much."""
+    needed = file_bytes * EXPANSION + 2 * GIB
+    if not folder.is_dir() or shutil.disk_usage(folder).free < needed:
+        sys.exit(f"{folder} needs {needed / GIB:.0f} GiB free; see --dir, --tmpfs and the sizes")
 
 
 def progress(text: str) -> None:

@@ -1,24 +1,32 @@
-"""The `creates` part of scripts/benchmark.
+"""64 mounts that create files in one directory, against separate directories.
 
 The mounts are simulated, since a kernel makes one mount's creates in a directory take turns. A
 `bare` create is the one call. A `checked` one first stats the directory and looks the name up, as
 open(O_CREAT) does; no cache can answer those while other mounts change the directory.
 """
 
+import argparse
 import statistics
 import sys
 from pathlib import Path
 
-from benchmark_common import REDFS, Figures, new_cluster, progress, run
+from benchmark_common import REDFS, Figures, new_cluster, positive, progress, run
 
+NEEDS_TESTS = True
 LOAD = REDFS.parent / "tests/meta/create_load"
 MOUNTS = 64
 CALLS = ["bare", "checked"]
 PLACES = {"shared": "one directory", "separate": "separate directories"}
 
 
-def measure(scratch: Path, runs: int, seconds: float) -> dict[str, Figures]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--creates-seconds", type=positive, default=3, metavar="N",
+                        help="length of each load (default 3)")
+
+
+def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
     """Files made each second. The entry "ratios" compares one directory with separate ones."""
+    runs, seconds = arguments.runs, arguments.creates_seconds
     if not LOAD.exists():
         sys.exit(f"{LOAD} is missing: run scripts/build --tests")
     samples: dict[str, list[float]] = {}

@@ -1,16 +1,22 @@
-"""The `rings` part of scripts/benchmark. Run as a program, it is that part's Python reader."""
+"""Reads through a ring, against fio through FUSE, Python and the disk.
 
+Run as a program, this is the Python reader.
+"""
+
+import argparse
 import json
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark_common import (GIB, MIB, REDFS, ROOT, Cluster, Figures, machine_seconds, medians,
-                              new_cluster, process_seconds, progress, run)
+from benchmark_common import (GIB, MIB, REDFS, ROOT, Cluster, Figures, gib, machine_seconds,
+                              medians, new_cluster, positive, process_seconds, progress,
+                              require_space, run)
 
 PYTHON = "/usr/bin/python3"  # The only one that sees Debian's pybind11.
 BLOCK = 128 << 10
@@ -80,7 +86,22 @@ def _fill(cluster: Cluster, size: int) -> None:
     cluster.mount()
 
 
-def measure(disk: Path, tmpfs: Path, size: int, runs: int, seconds: float) -> dict[str, Figures]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rings-gib", type=gib, default="2", metavar="N", dest="rings_bytes",
+                        help="default 2")
+    parser.add_argument("--rings-seconds", type=positive, default=3, metavar="N",
+                        help="length of each random load (default 3)")
+
+
+def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
+    size = arguments.rings_bytes
+    require_space(scratch, 2 * size)
+    require_space(arguments.tmpfs, size)
+    with tempfile.TemporaryDirectory(prefix=scratch.name, dir=arguments.tmpfs) as tmpfs:
+        return compare(scratch, Path(tmpfs), size, arguments.runs, arguments.rings_seconds)
+
+
+def compare(disk: Path, tmpfs: Path, size: int, runs: int, seconds: float) -> dict[str, Figures]:
     """`disk` and `tmpfs` are empty folders. The entry "ratios" compares the others."""
     progress("rings: building the Python package")
     if "REDFS_BUILD" not in os.environ:
