@@ -66,6 +66,17 @@ struct LayoutCommand {
   absl::Status Run() const;
 };
 
+// What is absent stays as it is.
+struct PolicyCommand {
+  std::string path;
+  std::optional<std::string> code;
+  std::optional<std::string> device_class;
+  std::optional<std::string> lifetime;
+  bool json = false;
+
+  absl::Status Run() const;
+};
+
 struct StatsCommand {
   std::string path;
   bool json = false;

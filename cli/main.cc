@@ -100,6 +100,13 @@ void AddPositional(CLI::App& app, const char* name, std::string& target, const c
   app.add_option(name, target, help)->required()->type_name("");
 }
 
+void AddOptional(CLI::App& app, const char* flag, const char* type,
+                 std::optional<std::string>& target, const char* help) {
+  app.add_option_function<std::string>(
+         flag, [&target](const std::string& text) { target = text; }, help)
+      ->type_name(type);
+}
+
 void AddJsonFlag(CLI::App& app, bool& json) { app.add_flag("--json", json, "Print JSON"); }
 
 void AddMountArguments(CLI::App& app, MountCommand& mount) {
@@ -117,15 +124,9 @@ void AddUp(CommandLine& line) {
                              "  redfs up /srv/redfs --nodes 8 --size 500G --listen 10.0.0.5");
   auto& up = line.Bind<UpCommand>(app);
   AddPositional(app, "DIR", up.directory, "A new or empty folder, or an earlier cluster's");
-  const auto add = [&](const char* flag, const char* type, std::optional<std::string>& target,
-                       const char* help) {
-    app.add_option_function<std::string>(
-           flag, [&](const std::string& text) { target = text; }, help)
-        ->type_name(type);
-  };
-  add("--nodes", "N", up.nodes, "Data nodes (default 6)");
-  add("--size", "SIZE", up.size, "Capacity of each node (default 64G)");
-  add("--listen", "ADDR", up.listen, "Address to serve on (default 127.0.0.1)");
+  AddOptional(app, "--nodes", "N", up.nodes, "Data nodes (default 6)");
+  AddOptional(app, "--size", "SIZE", up.size, "Capacity of each node (default 64G)");
+  AddOptional(app, "--listen", "ADDR", up.listen, "Address to serve on (default 127.0.0.1)");
 }
 
 void AddDown(CommandLine& line) {
@@ -160,6 +161,19 @@ void AddLayout(CommandLine& line) {
   auto& layout = line.Bind<LayoutCommand>(app);
   AddPositional(app, "FILE", layout.path, "A regular file on a RedFS mount");
   AddJsonFlag(app, layout.json);
+}
+
+void AddPolicy(CommandLine& line) {
+  CLI::App& app = AddCommand(line, "policy", "Show or set where a directory's new files are stored",
+                             "Examples:\n"
+                             "  redfs policy /mnt/datasets --code 8+3 --class qlc\n"
+                             "  redfs policy /mnt/checkpoints --lifetime 6h");
+  auto& policy = line.Bind<PolicyCommand>(app);
+  AddPositional(app, "DIR", policy.path, "A directory, or a file, on a RedFS mount");
+  AddOptional(app, "--code", "K+M", policy.code, "Data and parity shards, or \"default\"");
+  AddOptional(app, "--class", "NAME", policy.device_class, "The class of devices, or \"any\"");
+  AddOptional(app, "--lifetime", "TIME", policy.lifetime, "How long data stays, or \"unknown\"");
+  AddJsonFlag(app, policy.json);
 }
 
 void AddStats(CommandLine& line) {
@@ -228,6 +242,7 @@ int RunRedfs(int argc, char** argv) {
   AddMount(line);
   AddStatus(line);
   AddLayout(line);
+  AddPolicy(line);
   AddStats(line);
   AddBench(line);
   AddServers(line);

@@ -23,6 +23,7 @@ cli_lib = static_library(
   'local_cluster.cc',
   'mount.cc',
   'mount_settings.cc',
+  'policy.cc',
   'process.cc',
   'run_directory.cc',
   'serve.cc',
