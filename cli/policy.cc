@@ -79,10 +79,10 @@ absl::Status PolicyCommand::Run() const {
 
   const int64_t seconds = policy.lifetime.count();
   if (json) {
-    PrintJson({{"k", policy.k},
-               {"m", policy.m},
-               {"class", policy.device_class},
-               {"lifetime_seconds", seconds}});
+    PrintJson(JsonObject{{"k", policy.k},
+                         {"m", policy.m},
+                         {"class", policy.device_class},
+                         {"lifetime_seconds", seconds}});
     return absl::OkStatus();
   }
   fmt::print("Code      {}\nClass     {}\nLifetime  {}\n",
