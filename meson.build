@@ -58,7 +58,7 @@ allocator_dep = get_option('b_sanitize') == 'none' ? cpp.find_library('mimalloc'
 redfs = executable(
   'redfs',
   'cli/main.cc',
-  dependencies: [allocator_dep, cli_dep, dependency('CLI11')],
+  dependencies: [allocator_dep, cli_dep],
 )
 custom_target(
   output: 'mount.redfuse',

@@ -7,6 +7,7 @@ cli_deps = [
   store_server_dep,
   usrbio_dep,
   usrbio_job_dep,
+  dependency('CLI11'),
   dependency('tomlplusplus'),
 ]
 
@@ -15,6 +16,7 @@ cli_lib = static_library(
   'ask_cluster.cc',
   'bench.cc',
   'bench_load.cc',
+  'command_line.cc',
   'config.cc',
   'config_table.cc',
   'down.cc',

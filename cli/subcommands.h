@@ -1,0 +1,6 @@
+// The subcommands that describe their own arguments, each in the file that runs it.
+#pragma once
+
+#include "cli/command_line.h"
+
+namespace redfs {}  // namespace redfs
