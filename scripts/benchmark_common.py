@@ -53,6 +53,19 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def shell_function(*words: str) -> str:
+    """Calls a function of scripts/common.sh."""
+    return run("bash", "-c", 'source "$0" && "$@"', ROOT / "scripts/common.sh", *words)
+
+
+def build_python_package(python: str | Path, folder: Path) -> Path:
+    """Returns what PYTHONPATH must hold for that interpreter to find it."""
+    progress("building the Python package")
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target",
+        folder / "python", ROOT / "usrbio/python")
+    return folder / "python"
+
+
 def process_seconds(pids: list[int]) -> float:
     """Processor time so far. The clock's id is the one that clock_getcpuclockid(3) gives."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)

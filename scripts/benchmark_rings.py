@@ -7,16 +7,15 @@ import argparse
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark_common import (GIB, MIB, REDFS, ROOT, Cluster, Figures, gib, machine_seconds,
-                              medians, new_cluster, positive, process_seconds, progress,
-                              require_space, run)
+from benchmark_common import (GIB, MIB, REDFS, Cluster, Figures, build_python_package, gib,
+                              machine_seconds, medians, new_cluster, positive, process_seconds,
+                              progress, require_space, run, shell_function)
 
 PYTHON = "/usr/bin/python3"  # The only one that sees Debian's pybind11.
 BLOCK = 128 << 10
@@ -103,13 +102,9 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
 
 def compare(disk: Path, tmpfs: Path, size: int, runs: int, seconds: float) -> dict[str, Figures]:
     """`disk` and `tmpfs` are empty folders. The entry "ratios" compares the others."""
-    progress("rings: building the Python package")
     if "REDFS_BUILD" not in os.environ:
-        subprocess.run(["bash", "-c", 'source "$0" && install_packages python',
-                        ROOT / "scripts/common.sh"], stdout=sys.stderr, check=True)
-    site = disk / "python"
-    run(PYTHON, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target", site,
-        ROOT / "usrbio/python")
+        shell_function("install_packages", "python")
+    site = build_python_package(PYTHON, disk)
     limit = f"--time={seconds}"
 
     def ring_128k() -> Figures:

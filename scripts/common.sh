@@ -58,3 +58,18 @@ build_into() {
   fi
   ninja -C "$folder" -j "$(job_count)"
 }
+
+# Prints where an environment with a recent PyTorch is, after installing it if micromamba is there.
+# Debian's own is too old for tests/mount/test_real_programs.py and scripts/fsbench.py.
+install_pytorch() {
+  local prefix=${REDFS_PYTORCH:-${XDG_CACHE_HOME:-$HOME/.cache}/redfs/pytorch}
+  echo "$prefix"
+  [[ -z ${REDFS_PYTORCH:-} && ! -e $prefix/complete ]] && command -v micromamba >/dev/null ||
+    return 0
+  echo "Installing PyTorch into $prefix" >&2
+  rm -rf "$prefix"
+  micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+    'pytorch-cpu>=2.5' safetensors numpy pip setuptools wheel pybind11 >&2 ||
+    die "could not install PyTorch; take micromamba off PATH to skip the tests that need it"
+  touch "$prefix/complete"
+}

@@ -1,0 +1,92 @@
+"""The steps of scripts/fsbench that use PyTorch, through ordinary files or through a ring."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import redfs
+import safetensors.torch
+import torch
+import torch.utils.data
+
+from steps import MIB, Done, Task
+
+TENSOR_MIB = 16
+WORKERS = 4
+
+
+def state(task: Task) -> dict[str, Any]:
+    return {str(index): torch.frombuffer(bytearray(task.data(index, TENSOR_MIB * MIB)),
+                                         dtype=torch.int32)
+            for index in range(max(1, task.quota // TENSOR_MIB))}
+
+
+def checked(task: Task, tensors: dict[str, Any], start: float) -> Done:
+    seconds = time.monotonic() - start
+    for name, tensor in tensors.items():
+        if tensor[-16:].numpy().tobytes() != task.data(int(name), TENSOR_MIB * MIB)[-64:]:
+            raise RuntimeError(f"wrong data in tensor {name}")
+    return Done(len(tensors) * TENSOR_MIB, seconds)
+
+
+def save(task: Task, ring: bool = False) -> Done:
+    tensors, start = state(task), time.monotonic()
+    if ring:
+        with redfs.open(task.path(), "wb") as stream:
+            torch.save(tensors, stream)
+    else:
+        torch.save(tensors, task.path())
+        with open(task.path(), "rb") as file:
+            os.fsync(file)
+    return checked(task, tensors, start)
+
+
+def load(task: Task, ring: bool = False) -> Done:
+    start = time.monotonic()
+    if not ring:
+        return checked(task, torch.load(task.path()), start)
+    with redfs.open(task.path(), "rb") as stream:
+        return checked(task, torch.load(stream), start)
+
+
+def save_safetensors(task: Task) -> Done:
+    tensors = state(task)
+    safetensors.torch.save_file(tensors, task.path())
+    return Done(len(tensors) * TENSOR_MIB)
+
+
+def load_safetensors(task: Task, ring: bool = False) -> Done:
+    start = time.monotonic()
+    if ring:
+        return checked(task, redfs.load_safetensors(task.path()), start)
+    # The library only maps the file. Copying its tensors is what reads them.
+    mapped = safetensors.torch.load_file(task.path())
+    return checked(task, {name: tensor.clone() for name, tensor in mapped.items()}, start)
+
+
+class Files:
+    """A dataset that is indexed by whole batches, and gives the bytes that each one had."""
+
+    def __init__(self, task: Task, ring: bool) -> None:
+        self.task = task
+        self.ring = redfs.Ring(task.home) if ring else None
+
+    def __len__(self) -> int:
+        return self.task.quota
+
+    def __getitem__(self, indices: list[int]) -> int:
+        paths = [self.task.path(index) for index in indices]
+        if self.ring:
+            return sum(map(len, self.ring.read_files(paths)))
+        return sum(len(Path(path).read_bytes()) for path in paths)
+
+
+def epoch(task: Task, batch: int, ring: bool = False) -> Done:
+    data, files = torch.utils.data, Files(task, ring)
+    batches = data.BatchSampler(data.RandomSampler(files), batch, drop_last=False)
+    loader = data.DataLoader(files, sampler=batches, batch_size=None, num_workers=WORKERS)
+    start, moved = time.monotonic(), 0
+    for size in task.until_deadline(loader):
+        moved, seconds = moved + size, time.monotonic() - start
+    return Done(moved / MIB, seconds)
