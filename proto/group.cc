@@ -22,11 +22,21 @@ std::vector<ShardLocation> Group::Shards() const {
   return shards;
 }
 
+uint64_t Group::BytesIn(const ShardLocation& shard) const {
+  for (uint32_t column = 0; column < devices.size(); ++column) {
+    if (Column(column) == shard) return ColumnBytes(column);
+  }
+  const bool is_replica =
+      redo && redo->shard == shard.shard && std::ranges::count(redo->replicas, shard.device) > 0;
+  return is_replica ? tail_bytes() : 0;
+}
+
 absl::Status Group::Validate() const {
   const bool shape = geometry.k >= 1 && geometry.k <= kMaxDataShards &&
                      geometry.m <= kMaxParityShards && geometry.unit > 0 &&
                      geometry.unit <= kMaxUnitBytes && geometry.unit % kPageBytes == 0 &&
-                     devices.size() == geometry.width();
+                     devices.size() == geometry.width() &&
+                     (rebuilt.empty() || rebuilt.rbegin()->first < geometry.width());
   if (shape && id != GroupId{} && striped_length <= length &&
       striped_length % geometry.stripe_bytes() == 0 && tail_bytes() < geometry.stripe_bytes() &&
       (!redo || redo->replicas.size() == geometry.m + 1)) {

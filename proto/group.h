@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -52,14 +53,20 @@ struct Group {
   uint64_t length = 0;
   std::optional<Redo> redo;
   bool closed = false;  // Nothing more will be appended.
+  // A column that is rebuilt or moved gets a new shard id, so that no order to delete the old shard
+  // or a failed attempt can hit the new one.
+  std::map<uint32_t, ShardId> rebuilt;
 
   uint64_t tail_bytes() const { return length - striped_length; }
 
   // The unit of the short stripe, whose data is stored unpadded.
   uint32_t short_unit() const { return RoundUp(DivideUp(tail_bytes(), geometry.k), kPageBytes); }
 
-  // A column's shard has the group's id with the column added to the serial.
+  // A column's first shard has the group's id with the column added to the serial.
   ShardLocation Column(uint32_t column) const {
+    if (const auto found = rebuilt.find(column); found != rebuilt.end()) {
+      return {devices[column], found->second};
+    }
     return {devices[column], {id.origin, id.serial + column}};
   }
 
@@ -68,6 +75,9 @@ struct Group {
 
   // Every shard that the group may have made: all its columns, and its redo's replicas.
   std::vector<ShardLocation> Shards() const;
+
+  // How many bytes of one of those shards belong to the group; 0 for any other shard.
+  uint64_t BytesIn(const ShardLocation& shard) const;
 
   // Checks the invariants above, for a group that came over the wire or from a disk.
   absl::Status Validate() const;

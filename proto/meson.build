@@ -2,7 +2,7 @@ protoc = find_program('protoc')
 
 proto_generated = []
 proto_headers = []
-foreach name : ['store', 'records', 'meta']
+foreach name : ['store', 'records', 'meta', 'upkeep']
   generated = custom_target(
     name + '_proto',
     input: name + '.proto',

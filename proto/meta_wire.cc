@@ -68,6 +68,11 @@ wire::Group ToWire(const Group& group) {
     for (const DeviceId device : group.redo->replicas) redo.add_replicas(Raw(device));
   }
   message.set_closed(group.closed);
+  for (const auto& [column, shard] : group.rebuilt) {
+    wire::RebuiltColumn& rebuilt = *message.add_rebuilt();
+    rebuilt.set_column(column);
+    *rebuilt.mutable_shard() = ToWire(shard);
+  }
   return message;
 }
 
@@ -84,6 +89,9 @@ absl::StatusOr<Group> FromWire(const wire::Group& message) {
       redo.replicas.push_back(DeviceId{device});
     }
     group.redo = std::move(redo);
+  }
+  for (const wire::RebuiltColumn& rebuilt : message.rebuilt()) {
+    group.rebuilt[rebuilt.column()] = IdFromWire<ShardId>(rebuilt.shard());
   }
   RETURN_IF_ERROR(group.Validate());
   return group;

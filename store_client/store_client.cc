@@ -130,6 +130,7 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   request.set_inode(Raw(writer.inode));
   request.set_writer(Raw(writer.mount));
   request.set_patient(append.patient);
+  request.set_background(background_);
   request.set_lifetime(append.redo ? wire::LIFETIME_MINUTES : ClassOf(writer.policy.lifetime));
   appends.Add();
   appended_bytes.Add(TotalSize(append.bytes));
@@ -172,6 +173,7 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
   SetLocation(request, location);
   request.set_offset(read.offset - head);
   request.set_length(head + read.length + tail);
+  request.set_background(background_);
   const absl::StatusOr<std::string> reply =
       co_await connection->Call(wire::STORE_READ, request.SerializeAsString(), &transfer);
   reads.Add();

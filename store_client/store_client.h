@@ -56,6 +56,9 @@ class StoreClient {
   Task<> Stop() { return nodes_.Stop(); }
   bool stopping() const { return nodes_.stopping(); }
 
+  // Tells the nodes that no program waits for this client's calls.
+  void MarkAsBackground() { background_ = true; }
+
   // The id of a new group, or of a redo. The serials that follow it are left for its columns.
   GroupId NewId();
 
@@ -68,6 +71,9 @@ class StoreClient {
   // Fetches only the pages that the run touches, and checks them. On an error the destinations hold
   // rubbish. NotFound or DataLoss: the shard is missing, short or corrupt.
   Task<absl::Status> Read(ShardLocation location, const ShardRead& read);
+
+  // Makes ready for appends to a device that Place() did not choose.
+  Task<absl::Status> ConnectTo(DeviceId device);
 
   // Whether a call to the device is expected to fail.
   bool IsSuspect(DeviceId device) { return nodes_.IsSuspect(device); }
@@ -82,13 +88,13 @@ class StoreClient {
   absl::StatusOr<Placement> Choose(const Policy& policy);
   bool IsFullWidth(const absl::StatusOr<Placement>& placement, const Policy& policy) const;
   Task<> LookForMoreDevices();
-  Task<absl::Status> ConnectTo(DeviceId device);
 
   NodeDirectory nodes_;
   GroupId last_id_;
   std::mt19937_64 random_;
   absl::flat_hash_map<DeviceId, Shunned> shunned_;
   LogLimiter damage_log_;
+  bool background_ = false;
 };
 
 }  // namespace redfs

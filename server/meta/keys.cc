@@ -81,6 +81,8 @@ KeyRange ResultsOf(MountId mount) { return WithPrefix("r" + BigEndian(mount)); }
 std::string Node(std::string_view name) { return std::string("n").append(name); }
 KeyRange AllNodes() { return WithPrefix("n"); }
 
+std::string Scrub() { return "s"; }
+
 std::string File(InodeId inode) { return FilePrefix(inode) + "a"; }
 
 std::string Block(InodeId inode, uint64_t index) {
@@ -98,6 +100,23 @@ KeyRange GroupsOf(InodeId inode) { return WithPrefix(FilePrefix(inode) + "g"); }
 
 std::string GroupOnDevice(DeviceId device, InodeId inode, GroupId group) {
   return "D" + BigEndian(device) + BigEndian(inode) + BigEndian(group);
+}
+KeyRange GroupsOnDevice(DeviceId device) { return WithPrefix("D" + BigEndian(device)); }
+KeyRange AllGroupsOnDevices() { return WithPrefix("D"); }
+IndexedGroup OfGroupOnDevice(std::string_view key) {
+  const auto word = [key](size_t index) { return WordAt(key, kTagBytes + index * kWordBytes); };
+  return {DeviceId{word(0)}, InodeId{word(1)}, {word(2), word(3)}};
+}
+
+std::string DamagedShard(InodeId inode, GroupId group, const ShardLocation& location) {
+  return "X" + BigEndian(location.device) + BigEndian(inode) + BigEndian(group) +
+         BigEndian(location.shard);
+}
+KeyRange AllDamagedShards() { return WithPrefix("X"); }
+IndexedGroup GroupOfDamagedShard(std::string_view key) { return OfGroupOnDevice(key); }
+ShardLocation LocationOfDamagedShard(std::string_view key) {
+  return {DeviceId{WordAt(key, kTagBytes)},
+          {WordAt(key, key.size() - 2 * kWordBytes), WordAt(key, key.size() - kWordBytes)}};
 }
 
 std::string DeadShard(const ShardLocation& location) {

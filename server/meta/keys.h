@@ -38,6 +38,8 @@ KeyRange ResultsOf(MountId mount);
 std::string Node(std::string_view name);
 KeyRange AllNodes();
 
+std::string Scrub();
+
 // The flat namespace. A file's keys share its bucket, and so its database.
 
 inline constexpr uint64_t kBuckets = 1024;
@@ -53,6 +55,22 @@ std::string Group(InodeId inode, GroupId group);
 KeyRange GroupsOf(InodeId inode);
 
 std::string GroupOnDevice(DeviceId device, InodeId inode, GroupId group);
+KeyRange GroupsOnDevice(DeviceId device);
+KeyRange AllGroupsOnDevices();
+struct IndexedGroup {
+  DeviceId device{};
+  InodeId inode{};
+  GroupId group;
+
+  friend auto operator<=>(const IndexedGroup&, const IndexedGroup&) = default;
+};
+IndexedGroup OfGroupOnDevice(std::string_view key);
+
+// A shard of the group that is known to be missing, short or corrupt.
+std::string DamagedShard(InodeId inode, GroupId group, const ShardLocation& location);
+KeyRange AllDamagedShards();
+IndexedGroup GroupOfDamagedShard(std::string_view key);
+ShardLocation LocationOfDamagedShard(std::string_view key);
 
 std::string DeadShard(const ShardLocation& location);
 KeyRange DeadShardsOn(DeviceId device);

@@ -17,6 +17,7 @@ meta_server_lib = static_library(
   'rocks_store.cc',
   'sessions.cc',
   'tree_change.cc',
+  'upkeep_gate.cc',
   dependencies: [proto_dep, rpc_dep, rocks_dep],
 )
 meta_server_dep = declare_dependency(

@@ -9,6 +9,7 @@
 #include "server/meta/namespace_service.h"
 #include "server/meta/node_table.h"
 #include "server/meta/rocks_store.h"
+#include "server/meta/upkeep_context.h"
 
 namespace redfs::meta {
 namespace {
@@ -82,6 +83,7 @@ class Server final : public MetaServer, public Service {
   const Address& address() const override { return address_; }
 
   Task<> Stop() override {
+    gate_.Stop();
     co_await sessions_.Stop();
     locks_.WakeAll();
     co_await transport_->Stop();
@@ -267,6 +269,10 @@ class Server final : public MetaServer, public Service {
   LockTable locks_{sessions_};
   Reaper reaper_{*store_, *store_, sessions_, grants_, delegations_, dead_shards_};
   NamespaceService tree_{*store_, *store_, sessions_, grants_, delegations_, reaper_};
+  UpkeepGate gate_{nodes_, options_.upkeep.busy_share};
+  UpkeepWriters upkeep_writers_;
+  const UpkeepContext upkeep_{*store_,   *store_, nodes_,       gate_,       upkeep_writers_,
+                              sessions_, grants_, delegations_, dead_shards_};
   const std::unique_ptr<Transport> transport_ = Transport::Tcp(options_.transport, nullptr);
   Address address_;
   TaskScope sweeper_;

@@ -13,6 +13,16 @@
 
 namespace redfs {
 
+struct UpkeepOptions {
+  // How long a node may be down before its shards are rebuilt elsewhere.
+  Duration repair_delay = std::chrono::minutes(5);
+  // From the start of one scrub to that of the next. With zero, scrubs run only on demand.
+  Duration scrub_period = std::chrono::days(14);
+  // The part of the time for which upkeep runs while programs read or write.
+  double busy_share = 0.1;
+  bool rebalance = true;
+};
+
 struct MetaOptions {
   ClusterId cluster{};
   std::string state_directory;
@@ -21,6 +31,7 @@ struct MetaOptions {
   Geometry geometry;
   Duration lease = std::chrono::seconds(10);
   uint64_t memory_bytes = 512 * kMiB;
+  UpkeepOptions upkeep;
 };
 
 class MetaServer {

@@ -11,6 +11,10 @@ namespace {
 constexpr Duration kSilenceLimit = std::chrono::milliseconds(3500);  // Three missed heartbeats.
 constexpr Duration kUsageStorePeriod = std::chrono::seconds(10);
 
+// A node that serves this much between two heartbeats makes the cluster busy for a while.
+constexpr uint64_t kBusyBytes = 1 * kMiB;
+constexpr Duration kBusyLinger = std::chrono::milliseconds(1500);
+
 wire::NodeRecord RecordOf(const wire::Heartbeat& heartbeat) {
   wire::NodeRecord record;
   record.set_name(heartbeat.node());
@@ -73,6 +77,8 @@ Task<absl::Status> NodeTable::NoteHeartbeat(const wire::Heartbeat& heartbeat,
                     node.record.address(), record.name()));
   }
 
+  if (heartbeat.foreground_bytes() >= kBusyBytes) busy_until_ = now + kBusyLinger;
+
   const bool moved = !DifferOnlyInUsage(node.record, record);
   const bool stale = now - node.stored_at > kUsageStorePeriod;
   std::vector<KeyValue> puts;
@@ -122,9 +128,28 @@ wire::ClusterMap NodeTable::Map() const {
   return map;
 }
 
-bool NodeTable::HasDevice(DeviceId device) const {
-  return std::ranges::any_of(
-      nodes_, [device](const auto& node) { return Lists(node.second.record, Raw(device)); });
+size_t NodeTable::device_count() const {
+  size_t count = 0;
+  for (const auto& [name, node] : nodes_) count += node.record.devices_size();
+  return count;
+}
+
+const NodeTable::Node* NodeTable::Owner(DeviceId device) const {
+  for (const auto& [name, node] : nodes_) {
+    if (Lists(node.record, Raw(device))) return &node;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> NodeTable::ConnectionTo(DeviceId device) const {
+  const Node* const node = Owner(device);
+  if (node == nullptr) {
+    return absl::NotFoundError(fmt::format("device {} is gone", ToString(device)));
+  }
+  if (node->connection == nullptr || Clock::now() >= node->up_until) {
+    return absl::UnavailableError(fmt::format("data node {} is down", node->record.name()));
+  }
+  return node->connection;
 }
 
 }  // namespace redfs::meta

@@ -26,7 +26,21 @@ class NodeTable {
   void NoteClosed(const Connection& connection);
 
   wire::ClusterMap Map() const;
-  bool HasDevice(DeviceId device) const;
+  bool HasDevice(DeviceId device) const { return Owner(device) != nullptr; }
+  size_t device_count() const;
+
+  // Whether programs have lately given some node more than a trickle of IO.
+  bool foreground_busy() const { return Clock::now() < busy_until_; }
+
+  // Calls the upkeep worker of the device's node, over its heartbeat connection. Unavailable if
+  // the node is down or goes down, and NotFound if the device is gone for good.
+  template <typename Answer, typename Message>
+  Task<absl::StatusOr<Answer>> Call(DeviceId device, MethodId method, const Message& request) {
+    CO_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, ConnectionTo(device));
+    auto call = connection->Call(method, request.SerializeAsString(), nullptr);
+    CO_ASSIGN_OR_RETURN(const std::string answer, co_await call);
+    co_return ParseMessage<Answer>(answer);
+  }
 
  private:
   struct Node {
@@ -37,8 +51,12 @@ class NodeTable {
     std::shared_ptr<Connection> connection;
   };
 
+  const Node* Owner(DeviceId device) const;
+  absl::StatusOr<std::shared_ptr<Connection>> ConnectionTo(DeviceId device) const;
+
   KvStore& store_;
   std::map<std::string, Node> nodes_;
+  Instant busy_until_;
 };
 
 }  // namespace redfs::meta
