@@ -2,7 +2,11 @@
 
 #include <algorithm>
 
+#include "base/random.h"
+
 namespace redfs {
+
+ShardId RebuiltId(ShardId home) { return {RandomId(), home.origin + home.serial}; }
 
 uint64_t Group::ColumnBytes(uint32_t column) const {
   const uint64_t striped = striped_length / geometry.k;

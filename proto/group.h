@@ -35,6 +35,10 @@ struct ShardLocation {
   friend auto operator<=>(const ShardLocation&, const ShardLocation&) = default;
 };
 
+// A never used id for a shard that replaces the one born as `home`. Its serial is the same for all
+// that do, so that metadata restored from before the change can find it.
+ShardId RebuiltId(ShardId home);
+
 // Plain copies of a group's tail. Offset 0 of the shard is the group's striped length.
 struct Redo {
   ShardId shard;

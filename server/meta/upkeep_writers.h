@@ -20,9 +20,6 @@ class UpkeepWriters {
 
     MountId id() const { return id_; }
 
-    // The id of a new shard, which has never been used.
-    ShardId NewShardId() { return {Raw(id_), ++shards_}; }
-
    private:
     friend class UpkeepWriters;
 
@@ -30,7 +27,6 @@ class UpkeepWriters {
 
     UpkeepWriters& writers_;
     const MountId id_{RandomId()};
-    uint64_t shards_ = 0;
   };
 
   Writer Begin() { return Writer(*this); }

@@ -18,7 +18,8 @@ constexpr Duration kFirstRetryDelay = std::chrono::milliseconds(20);
 
 }  // namespace
 
-void Heartbeat::Start(Address address) {
+void Heartbeat::Start(Address address, Service& upkeep) {
+  upkeep_ = &upkeep;
   address_ = std::move(address);
   if (address_.host == "0.0.0.0" || address_.host == "::") {  // Nobody can connect to that.
     std::array<char, HOST_NAME_MAX + 1> name{};
@@ -64,7 +65,7 @@ Task<> Heartbeat::Run() {
 
 Task<absl::Status> Heartbeat::Beat(Address server) {
   if (!connection_) {
-    auto connect = transport_.Connect(std::move(server), nullptr);
+    auto connect = transport_.Connect(std::move(server), upkeep_);
     CO_ASSIGN_OR_RETURN(connection_, co_await connect);
     if (stopping_) co_return absl::OkStatus();
   }
@@ -83,12 +84,13 @@ Task<absl::Status> Heartbeat::Beat(Address server) {
   co_return absl::OkStatus();
 }
 
-wire::Heartbeat Heartbeat::Report() const {
+wire::Heartbeat Heartbeat::Report() {
   wire::Heartbeat report;
   report.set_cluster(Raw(options_.cluster));
   report.set_node(options_.name);
   report.set_address(address_.ToString());
   report.set_failure_domain(options_.failure_domain);
+  report.set_foreground_bytes(foreground_.Take());
   for (const auto& [id, store] : stores_) {
     wire::DeviceReport& device = *report.add_devices();
     device.set_id(Raw(id));

@@ -13,7 +13,9 @@ store_server_lib = static_library(
   'shard_store.cc',
   'space.cc',
   'store_server.cc',
-  dependencies: [base_dep, proto_dep, rpc_dep, rocks_dep, uring_dep],
+  'upkeep_check.cc',
+  'upkeep_worker.cc',
+  dependencies: [base_dep, ec_dep, proto_dep, rpc_dep, store_client_dep, rocks_dep, uring_dep],
 )
 store_server_dep = declare_dependency(
   link_with: store_server_lib,

@@ -6,6 +6,7 @@
 #include "server/store/attach.h"
 #include "server/store/heartbeat.h"
 #include "server/store/shard_store.h"
+#include "server/store/upkeep_worker.h"
 
 namespace redfs {
 namespace {
@@ -54,7 +55,8 @@ class Node final : public StoreServer, private Service {
       stores_[device.id] = *std::move(opened);
     }
     CO_ASSIGN_OR_RETURN(address_, transport_->Listen(options_.listen, *this));
-    heartbeat_.Start(address_);
+    CO_ASSIGN_OR_RETURN(upkeep_, store::UpkeepWorker::Create(options_.transport));
+    heartbeat_.Start(address_, *upkeep_);
     co_return absl::OkStatus();
   }
 
@@ -62,6 +64,7 @@ class Node final : public StoreServer, private Service {
 
   Task<> Stop() override {
     co_await heartbeat_.Stop();
+    if (upkeep_) co_await upkeep_->Stop();
     co_await transport_->Stop();
     for (const auto& entry : stores_) co_await entry.second->Stop();
   }
@@ -84,6 +87,7 @@ class Node final : public StoreServer, private Service {
     if (heartbeat_.IsFenced(MountId{call.writer()})) {
       co_return absl::PermissionDeniedError("this mount has lost its lease, and may not write");
     }
+    if (!call.background()) heartbeat_.foreground().Add(request.payload.size());
     Task<absl::Status> append = store->Append({
         .shard = {call.shard_origin(), call.shard_serial()},
         .offset = call.offset(),
@@ -105,6 +109,7 @@ class Node final : public StoreServer, private Service {
       co_return absl::InvalidArgumentError(
           fmt::format("a read must be of whole pages, and at most {} bytes", kMaxPayloadBytes));
     }
+    if (!call.background()) heartbeat_.foreground().Add(call.length());
     // No request waits for memory while it holds some, or a shard, so a full pool cannot deadlock.
     Buffer buffer = co_await pool_->Acquire(call.length(), MemoryLevel::kRequest);
     auto read =
@@ -128,6 +133,7 @@ class Node final : public StoreServer, private Service {
   StoreOptions options_;
   std::unique_ptr<BufferPool> pool_;
   store::ShardStores stores_;
+  std::unique_ptr<store::UpkeepWorker> upkeep_;
   std::unique_ptr<Transport> transport_;
   store::Heartbeat heartbeat_;
   Address address_;
