@@ -2,7 +2,7 @@ protoc = find_program('protoc')
 
 proto_generated = []
 proto_headers = []
-foreach name : ['store', 'records', 'meta', 'upkeep']
+foreach name : ['store', 'records', 'meta', 'upkeep', 'shard_list']
   generated = custom_target(
     name + '_proto',
     input: name + '.proto',

@@ -2,6 +2,7 @@ store_client_lib = static_library(
   'store_client',
   'node_directory.cc',
   'placement.cc',
+  'shard_list.cc',
   'store_client.cc',
   dependencies: [proto_dep, rpc_dep],
 )

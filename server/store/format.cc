@@ -150,6 +150,14 @@ std::string DeferredKey(uint64_t device_page) {
   return key;
 }
 
+absl::StatusOr<ShardId> DecodeShardKey(std::string_view key) {
+  if (key.size() != kShardKeyPrefix.size() + 2 * sizeof(uint64_t)) {
+    return DamagedIndexError("a shard's key has the wrong size");
+  }
+  key.remove_prefix(kShardKeyPrefix.size());
+  return ShardId{Take64(key), Take64(key)};
+}
+
 absl::StatusOr<uint64_t> DecodeDeferredKey(std::string_view key) {
   if (key.size() != kDeferredKeyPrefix.size() + sizeof(uint64_t)) {
     return DamagedIndexError("a deferred page's key has the wrong size");

@@ -64,6 +64,7 @@ inline constexpr std::string_view kDeferredKeyPrefix = "D";
 std::string ShardKey(ShardId shard);
 std::string ChecksumKey(ShardId shard, uint32_t chunk);
 std::string DeferredKey(uint64_t device_page);
+absl::StatusOr<ShardId> DecodeShardKey(std::string_view key);
 absl::StatusOr<uint64_t> DecodeDeferredKey(std::string_view key);
 
 std::string EncodeChecksums(std::span<const uint32_t> checksums);

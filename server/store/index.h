@@ -33,8 +33,13 @@ class Index {
   // Like Get(), but returns nothing if the answer needs the disk.
   virtual std::optional<std::string> GetFromMemory(std::string_view key) = 0;
 
-  // Visits the keys that start with `prefix`, in order, up to the first error.
-  virtual absl::Status Scan(std::string_view prefix, const Visitor& visit) = 0;
+  // Visits the keys that start with `prefix` and are not below `from`, in order, up to the first
+  // error. REQUIRES: `from` starts with `prefix`.
+  virtual absl::Status ScanFrom(std::string_view prefix, std::string_view from,
+                                const Visitor& visit) = 0;
+  absl::Status Scan(std::string_view prefix, const Visitor& visit) {
+    return ScanFrom(prefix, prefix, visit);
+  }
 
   // Applies the changes in order, atomically and durably.
   virtual absl::Status Commit(const IndexBatch& batch) = 0;

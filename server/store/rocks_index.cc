@@ -51,11 +51,12 @@ class RocksIndex final : public Index {
     return value;
   }
 
-  absl::Status Scan(std::string_view prefix, const Visitor& visit) override {
+  absl::Status ScanFrom(std::string_view prefix, std::string_view from,
+                        const Visitor& visit) override {
     rocksdb::ReadOptions options;
     options.fill_cache = false;
     const std::unique_ptr<rocksdb::Iterator> entry(db_->NewIterator(options));
-    for (entry->Seek(prefix); entry->Valid() && entry->key().starts_with(prefix); entry->Next()) {
+    for (entry->Seek(from); entry->Valid() && entry->key().starts_with(prefix); entry->Next()) {
       RETURN_IF_ERROR(visit(entry->key().ToStringView(), entry->value().ToStringView()));
     }
     return ToStatus(entry->status());

@@ -106,6 +106,24 @@ Task<absl::Status> ShardStore::Erase(std::span<const ShardCache::Pinned> shards)
   co_return status;
 }
 
+Task<absl::StatusOr<ShardStore::Listing>> ShardStore::List(ShardId from, size_t limit) {
+  Listing listing;
+  const Index::Visitor add = [&](std::string_view key, std::string_view value) -> absl::Status {
+    if (listing.size() == limit) return absl::CancelledError();
+    ASSIGN_OR_RETURN(const ShardId id, DecodeShardKey(key));
+    ASSIGN_OR_RETURN(ShardRecord record, ShardRecord::Decode(value));
+    listing.emplace_back(id, std::move(record));
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  std::function<void()> scan = [&] {
+    status = index_->ScanFrom(kShardKeyPrefix, ShardKey(from), add);
+  };
+  co_await lister_.Run(std::move(scan));
+  if (!status.ok() && !absl::IsCancelled(status)) co_return status;
+  co_return listing;
+}
+
 Task<> ShardStore::Stop() {
   co_await appender_.Stop();
   co_await deferred_.Stop();

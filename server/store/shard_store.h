@@ -46,6 +46,10 @@ class ShardStore {
   // Ends when the shards are durably gone and their space is free. They need not exist.
   Task<absl::Status> Delete(std::vector<ShardId> ids);
 
+  // The first `limit` durable shards whose ids are not below `from`, in order.
+  using Listing = std::vector<std::pair<ShardId, ShardRecord>>;
+  Task<absl::StatusOr<Listing>> List(ShardId from, size_t limit);
+
   // Must be awaited before destruction. REQUIRES: no call is in progress.
   Task<> Stop();
 
@@ -74,6 +78,7 @@ class ShardStore {
   DeferredPages deferred_;
   Appender appender_;
   Mutex deleting_;
+  WorkerPool lister_{"store-list", 1};
   uint64_t shards_at_start_ = 0;
   uint64_t deleted_shards_ = 0;
 };

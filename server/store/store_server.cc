@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "proto/shard_list.pb.h"
 #include "proto/store.pb.h"
 #include "server/store/attach.h"
 #include "server/store/heartbeat.h"
@@ -73,6 +74,7 @@ class Node final : public StoreServer, private Service {
   Task<absl::StatusOr<Reply>> Handle(Request request) override {
     if (request.method == wire::STORE_APPEND) return Append(std::move(request));
     if (request.method == wire::STORE_READ) return Read(std::move(request.message));
+    if (request.method == wire::STORE_LIST) return List(std::move(request.message));
     return RefuseMethod(request.method);
   }
 
@@ -121,6 +123,25 @@ class Node final : public StoreServer, private Service {
     Reply reply{answer.SerializeAsString()};
     if (!found.bytes.empty()) reply.payload.push_back(std::move(found.bytes));
     co_return reply;
+  }
+
+  Task<absl::StatusOr<Reply>> List(std::string message) {
+    constexpr uint32_t kMaxListedShards = 16 * 1024;
+    CO_ASSIGN_OR_RETURN(const auto call, ParseMessage<wire::ListShardsRequest>(message));
+    CO_ASSIGN_OR_RETURN(store::ShardStore* const store, Find(DeviceId{call.device()}));
+    auto list = store->List({call.from_origin(), call.from_serial()},
+                            std::clamp(call.limit(), 1U, kMaxListedShards));
+    CO_ASSIGN_OR_RETURN(const store::ShardStore::Listing listing, co_await list);
+    wire::ListShardsReply answer;
+    for (const auto& [id, record] : listing) {
+      wire::ListedShard& shard = *answer.add_shards();
+      shard.set_origin(id.origin);
+      shard.set_serial(id.serial);
+      shard.set_inode(Raw(record.inode));
+      shard.set_writer(Raw(record.writer));
+      shard.set_length(record.length);
+    }
+    co_return Reply{answer.SerializeAsString()};
   }
 
   absl::StatusOr<store::ShardStore*> Find(DeviceId device) const {

@@ -7,7 +7,7 @@ store_test = executable(
   'shard_store_test.cc',
   'simulation.cc',
   'workload.cc',
-  dependencies: [test_support_dep, store_server_dep],
+  dependencies: [test_support_dep, store_server_dep, store_client_dep],
   override_options: test_options,
 )
 test('store', store_test, timeout: 600)

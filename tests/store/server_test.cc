@@ -5,6 +5,7 @@
 
 #include "proto/store.pb.h"
 #include "server/store/store_server.h"
+#include "store_client/shard_list.h"
 #include "tests/store/workload.h"
 #include "tests/support/support.h"
 
@@ -127,6 +128,7 @@ struct Node {
     return fmt::format("{}/index-{:016x}", options.state_directory, device);
   }
 
+  Loop& loop = testing::TestLoop();
   testing::TempDirectory directory;
   StoreOptions options{.cluster = ClusterId{42},
                        .name = "node1",
@@ -146,6 +148,21 @@ struct Node {
 
 Task<absl::Status> ReadStatus(Node& node, uint64_t serial, uint32_t length) {
   co_return (co_await node.Read(serial, 0, length)).status();
+}
+
+TEST_CASE_METHOD(Node, "a device's shards are listed in order, a page at a time") {
+  Start();
+  for (const uint64_t serial : {300, 2, 1}) Must(Await(Append(serial, 0, 10 * serial, serial)));
+  ShardLister lister(DeviceId{device});
+  CHECK(Must(Await(lister.Next(*connection, 2))).size() == 2);
+  const std::vector<ListedShard> last = Must(Await(lister.Next(*connection, 2)));
+  REQUIRE(last.size() == 1);
+  CHECK(last[0].id == ShardId{kOrigin, 300});
+  CHECK(last[0].writer == MountId{300});
+  CHECK(last[0].length == 3000);
+  CHECK(Must(Await(lister.Next(*connection))).empty());
+  ShardLister stranger(DeviceId{device + 1});
+  CHECK(absl::IsNotFound(Await(stranger.Next(*connection)).status()));
 }
 
 TEST_CASE_METHOD(Node, "a node serves its devices, in any order, across a restart") {

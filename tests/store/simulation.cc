@@ -129,10 +129,11 @@ class SimulatedMachine::SimulatedIndex final : public Index {
     return Find(key);
   }
 
-  absl::Status Scan(std::string_view prefix, const Visitor& visit) override {
+  absl::Status ScanFrom(std::string_view prefix, std::string_view from,
+                        const Visitor& visit) override {
     const std::lock_guard lock(machine_.mutex_);
     for (const auto& [key, value] : machine_.records_) {
-      if (key.starts_with(prefix)) RETURN_IF_ERROR(visit(key, value));
+      if (key.starts_with(prefix) && key >= from) RETURN_IF_ERROR(visit(key, value));
     }
     return absl::OkStatus();
   }
