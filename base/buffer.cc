@@ -10,6 +10,7 @@
 
 #include "base/buddy_allocator.h"
 #include "base/loop.h"
+#include "base/memory_region.h"
 #include "base/metrics.h"
 #include "base/threads.h"
 
@@ -67,7 +68,13 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
   Arena& operator=(const Arena&) = delete;
   ~Arena() {
     ASAN_UNPOISON_MEMORY_REGION(memory_, touched_bytes_);
+    region_.reset();
     munmap(memory_, bytes_);
+  }
+
+  absl::Status AddRegion() {
+    ASSIGN_OR_RETURN(region_, MemoryRegion::Add({memory_, bytes_}));
+    return absl::OkStatus();
   }
 
   size_t bytes() const { return bytes_; }
@@ -158,6 +165,7 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
 
   char* const memory_;
   const size_t bytes_;
+  std::unique_ptr<MemoryRegion> region_;
 
   std::mutex mutex_;
   BuddyAllocator pages_;
@@ -183,8 +191,9 @@ absl::StatusOr<std::unique_ptr<BufferPool>> BufferPool::Create(size_t budget_byt
   // File contents stay out of core dumps and of child processes.
   madvise(memory, bytes, MADV_DONTDUMP);
   madvise(memory, bytes, MADV_DONTFORK);
-  return std::unique_ptr<BufferPool>(
-      new BufferPool(std::make_shared<Arena>(static_cast<char*>(memory), bytes)));
+  auto arena = std::make_shared<Arena>(static_cast<char*>(memory), bytes);
+  RETURN_IF_ERROR(arena->AddRegion());
+  return std::unique_ptr<BufferPool>(new BufferPool(std::move(arena)));
 }
 
 BufferPool::BufferPool(std::shared_ptr<Arena> arena) : arena_(std::move(arena)) {}

@@ -7,6 +7,7 @@ base_lib = static_library(
   'fd_watch.cc',
   'log.cc',
   'loop.cc',
+  'memory_region.cc',
   'metrics.cc',
   'random.cc',
   'signals.cc',

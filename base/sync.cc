@@ -46,19 +46,7 @@ void Mutex::Unlock() {
 
 TaskScope::~TaskScope() { REDFS_CHECK(running_ == 0); }
 
-void TaskScope::Spawn(Task<> task) {
-  ++running_;
-  redfs::Spawn(Track(std::move(task)));
-}
-
-Task<> TaskScope::Track(Task<> task) {
-  {
-    // What the task holds is dropped before its owner learns that it has ended.
-    Task<> running = std::move(task);
-    co_await running;
-  }
-  if (--running_ == 0) emptied_.NotifyAll();
-}
+void TaskScope::Spawn(Task<> task) { redfs::Spawn(Run(std::move(task))); }
 
 Task<> TaskScope::Join() {
   while (running_ > 0) co_await emptied_.Wait();

@@ -87,6 +87,16 @@ class TaskScope {
   // Runs `task` at once, up to its first suspension.
   void Spawn(Task<> task);
 
+  // Awaits `task`, which meanwhile counts as one of the scope's.
+  template <typename T>
+  Task<T> Run(Task<T> task) {
+    ++running_;
+    const std::unique_ptr<TaskScope, Leaver> member(this);
+    // What the task holds is dropped before its owner learns that it has ended.
+    const Task<T> running = std::move(task);
+    co_return co_await running;
+  }
+
   // Waits until no task is left.
   Task<> Join();
 
@@ -100,7 +110,11 @@ class TaskScope {
   size_t size() const { return running_; }
 
  private:
-  Task<> Track(Task<> task);
+  struct Leaver {
+    void operator()(TaskScope* scope) const {
+      if (--scope->running_ == 0) scope->emptied_.NotifyAll();
+    }
+  };
 
   size_t running_ = 0;
   bool stopping_ = false;

@@ -52,7 +52,7 @@ class Service {
 
 // The memory that a caller lends to one call.
 struct Transfer {
-  BufferList send;  // The request's payload: taken, and dropped as soon as it has been sent.
+  BufferList send;  // The request's payload: taken, and dropped once the peer has it.
   std::vector<std::span<char>> receive;  // Filled in order by the reply's payload.
   size_t received_bytes = 0;
 };
@@ -66,6 +66,12 @@ class Connection {
   // served. Once this returns, nothing more is written to `transfer`, which may be null.
   virtual Task<absl::StatusOr<std::string>> Call(MethodId method, std::string message,
                                                  Transfer* transfer) = 0;
+
+  // Gives up on the call that was lent `transfer`, if it is still in flight. The call returns
+  // Cancelled, or its own outcome if that comes first, and as ever its memory is the caller's only
+  // then. On TCP that is at once. On RDMA it takes a round trip, and a peer that lets a twelfth of
+  // the silence limit pass is disconnected.
+  virtual void Abandon(Transfer& transfer) = 0;
 
   // Fails the calls in flight. A connection stays open until one end closes it.
   virtual void Close() = 0;

@@ -13,6 +13,8 @@
 
 #include <bit>
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 #include "rpc/connection.h"
 
@@ -29,7 +31,7 @@ struct BatchHeader {
   uint64_t received_bytes = 0;  // How much of the opposite stream the sender has read.
 };
 
-enum class FrameKind : uint8_t { kRequest = 1, kReply = 2 };
+enum class FrameKind : uint8_t { kRequest = 1, kReply = 2, kCancel = 3 };  // The last on RDMA only.
 
 struct FrameHeader {
   uint64_t call = 0;  // Chosen by the caller, and repeated in the reply.
@@ -49,5 +51,30 @@ inline constexpr size_t kPrefixBytes = 256;
 inline constexpr size_t kFullControlBytes = 64 * kKiB;
 inline constexpr size_t kMaxControlBytes =
     kFullControlBytes + sizeof(FrameHeader) + kMaxMessageBytes;
+
+struct Frame {
+  FrameHeader header;
+  std::string_view message;
+};
+
+// The decoders take what they return off the front of any bytes. An error's text completes "the
+// peer sent ...".
+absl::StatusOr<BatchHeader> TakeBatchHeader(std::string_view& prefix);
+absl::StatusOr<Frame> TakeFrame(std::string_view& control);
+absl::Status CheckFrameHeader(const FrameHeader& header);
+
+// REQUIRES: enough bytes.
+template <typename Struct>
+Struct TakeStruct(std::string_view& bytes) {
+  Struct value;
+  REDFS_CHECK(bytes.size() >= sizeof value);
+  bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&value), sizeof value));
+  return value;
+}
+
+template <typename Struct>
+std::string_view BytesOf(const Struct& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
 
 }  // namespace redfs

@@ -1,7 +1,10 @@
 // Makes connections. Each begins with a TLS 1.3 handshake that proves the cluster key.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "base/buffer.h"
 #include "base/units.h"
@@ -10,6 +13,10 @@
 #include "rpc/connection.h"
 
 namespace redfs {
+
+class Transport;
+
+enum class TransportKind : uint8_t { kTcp, kRdma };
 
 struct TransportOptions {
   ClusterKey key;
@@ -24,6 +31,20 @@ struct TransportOptions {
   // A live peer that leaves a call unanswered for this long, or at most twice as long, is
   // disconnected too, and the calls' errors carry ETIMEDOUT.
   Duration answer_limit = Duration::max();
+
+  // A connection moves to RDMA, after the handshake, if both ends say so. Nothing is encrypted
+  // there.
+  TransportKind kind = TransportKind::kTcp;
+
+  // The addresses of the NICs on which a listener offers RDMA. With none, it offers only TCP.
+  std::vector<std::string> rdma_hosts;
+
+  // An RDMA connection that is unused for this long, or at most twice as long, frees its share of
+  // the NIC until the next call. Callers do not notice.
+  Duration idle_limit = std::chrono::seconds(60);
+
+  // If set, makes the transport instead: for tests.
+  std::function<std::unique_ptr<Transport>(const TransportOptions&, BufferPool*)> substitute;
 };
 
 // Belongs to the loop that made it.
@@ -31,7 +52,14 @@ class Transport {
  public:
   // Payloads of requests come out of `pool`, which must outlive the transport. With a null pool,
   // such requests are refused.
+  static std::unique_ptr<Transport> Create(const TransportOptions& options, BufferPool* pool);
+
+  // The same, whatever `options.kind` says: for metadata, which never uses RDMA.
   static std::unique_ptr<Transport> Tcp(const TransportOptions& options, BufferPool* pool);
+
+  // Does now, for the whole process, the set-up that the first connection would: on RDMA, opens the
+  // NICs and pins every MemoryRegion. The error names the remedy. Thread-safe.
+  static absl::Status Prepare(const TransportOptions& options);
 
   virtual ~Transport() = default;
 

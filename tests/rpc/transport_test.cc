@@ -98,6 +98,11 @@ Task<absl::Status> Echo(Connection& connection, MethodId method, size_t size, ui
   co_return absl::OkStatus();
 }
 
+Task<absl::Status> StatusOf(Task<absl::StatusOr<std::string>> call) {
+  const absl::StatusOr<std::string> reply = co_await call;
+  co_return reply.status();
+}
+
 Task<> Keep(Task<absl::Status> task, std::optional<absl::Status>& result) {
   result = co_await task;
 }
@@ -168,6 +173,20 @@ TEST_CASE_METHOD(Pair, "a call that hangs on a live peer is given up at the answ
   Await(impatient->Stop());
   CHECK(absl::IsUnavailable(status));
   CHECK(ErrnoOf(status) == ETIMEDOUT);
+}
+
+TEST_CASE_METHOD(Pair, "an abandoned call's late reply is dropped, and the connection lives on") {
+  std::string destination(kMiB, 'x');
+  Transfer transfer{{Buffer::CopyOf(RandomBytes(kMiB, 1))}, {destination}};
+  std::optional<absl::Status> result;
+  Spawn(Keep(StatusOf(connection->Call(kHold, "", &transfer)), result));
+  AwaitCondition([&] { return service.handled == 1; });
+  connection->Abandon(transfer);
+  AwaitCondition([&] { return result.has_value(); });
+  CHECK(absl::IsCancelled(*result));
+  service.Release();
+  Must(Await(Echo(*connection, kEcho, kMiB, 2)));
+  CHECK(destination.find_first_not_of('x') == std::string::npos);
 }
 
 TEST_CASE_METHOD(Pair, "large payloads are lent to the kernel, and freed once they are read") {

@@ -1,4 +1,6 @@
 // The TCP transport: resolves, connects, listens and accepts.
+#include "rpc/transport.h"
+
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -10,7 +12,6 @@
 #include "base/threads.h"
 #include "rpc/secure_socket.h"
 #include "rpc/tcp_connection.h"
-#include "rpc/transport.h"
 
 namespace redfs {
 namespace {
@@ -63,12 +64,7 @@ class TcpTransport final : public Transport {
 
   Task<absl::StatusOr<std::shared_ptr<Connection>>> Connect(Address address,
                                                             Service* service) override {
-    absl::StatusOr<std::shared_ptr<Connection>> result;
-    Condition finished;
-    bool done = false;
-    scope_.Spawn(Dial(address, service, result, done, finished));
-    while (!done) co_await finished.Wait();
-    co_return result;
+    return scope_.Run(Dial(std::move(address), service));
   }
 
   absl::StatusOr<Address> Listen(const Address& address, Service& service) override {
@@ -109,17 +105,7 @@ class TcpTransport final : public Transport {
     std::list<std::function<void()>>::iterator entry_;
   };
 
-  // Runs in the scope, so that Stop() waits for it.
-  Task<> Dial(const Address& address, Service* service,
-              absl::StatusOr<std::shared_ptr<Connection>>& result, bool& done,
-              Condition& finished) {
-    result = co_await TryEachAddress(address, service);
-    done = true;
-    finished.NotifyAll();
-  }
-
-  Task<absl::StatusOr<std::shared_ptr<Connection>>> TryEachAddress(const Address& address,
-                                                                   Service* service) {
+  Task<absl::StatusOr<std::shared_ptr<Connection>>> Dial(Address address, Service* service) {
     absl::StatusOr<ResolvedAddresses> found = Resolve(address, AI_NUMERICHOST);
     if (!found.ok()) {
       if (!resolver_) resolver_ = std::make_unique<WorkerPool>("resolver", 1);
@@ -210,10 +196,17 @@ class TcpTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> Transport::Tcp(const TransportOptions& options, BufferPool* pool) {
+std::unique_ptr<Transport> Transport::Create(const TransportOptions& options, BufferPool* pool) {
+  if (options.substitute) return options.substitute(options, pool);
   // OpenSSL writes to sockets with write(2).
   REDFS_CHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
   return std::make_unique<TcpTransport>(options, pool);
+}
+
+std::unique_ptr<Transport> Transport::Tcp(const TransportOptions& options, BufferPool* pool) {
+  TransportOptions tcp = options;
+  tcp.kind = TransportKind::kTcp;
+  return Create(tcp, pool);
 }
 
 }  // namespace redfs
