@@ -77,6 +77,7 @@ class BufferPool::Arena : public std::enable_shared_from_this<Arena> {
     return absl::OkStatus();
   }
 
+  char* memory() const { return memory_; }
   size_t bytes() const { return bytes_; }
   size_t used_bytes() const { return used_bytes_.load(std::memory_order_relaxed); }
 
@@ -221,6 +222,13 @@ std::optional<Buffer> BufferPool::TryAcquire(size_t size, MemoryLevel level) {
 std::shared_ptr<void> BufferPool::OnPressure(std::function<void()> reclaim) {
   return arena_->AddReclaimer(std::move(reclaim));
 }
+
+std::span<char> BufferPool::RegionToPin() {
+  pinned_ = true;
+  return {arena_->memory(), arena_->bytes()};
+}
+
+bool BufferPool::pinned() const { return pinned_ || MemoryRegion::AllPinned(); }
 
 size_t BufferPool::budget_bytes() const { return arena_->bytes(); }
 

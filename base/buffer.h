@@ -1,6 +1,7 @@
 // Shared views of memory, and the budgeted pool that they come from.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -90,6 +91,11 @@ class BufferPool {
   // for as long as the returned token lives. Drop the token on that loop.
   [[nodiscard]] std::shared_ptr<void> OnPressure(std::function<void()> reclaim);
 
+  // All of the pool's memory, for registering with the kernel. From then on pinned() holds, and no
+  // page may be replaced, as MADV_DONTNEED does.
+  std::span<char> RegionToPin();
+  bool pinned() const;
+
   size_t budget_bytes() const;
   size_t used_bytes() const;
 
@@ -99,6 +105,7 @@ class BufferPool {
   explicit BufferPool(std::shared_ptr<Arena> arena);
 
   std::shared_ptr<Arena> arena_;
+  std::atomic<bool> pinned_ = false;
 };
 
 }  // namespace redfs

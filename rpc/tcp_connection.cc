@@ -200,8 +200,9 @@ void TcpConnection::SealBatch() {
   // Receipts queue behind requests that wait for memory, so what is lent must never fill the pool.
   const bool roomy = pool() == nullptr || pool()->used_bytes() < pool()->budget_bytes() / 4;
   // AbandonLent() could not replace pages that are pinned.
-  const bool lend = roomy && !MemoryRegion::AllPinned() &&
-                    TotalSize(batch_payloads_) >= kMinLentBytes && socket_->can_lend();
+  const bool pinned = pool() != nullptr ? pool()->pinned() : MemoryRegion::AllPinned();
+  const bool lend =
+      roomy && !pinned && TotalSize(batch_payloads_) >= kMinLentBytes && socket_->can_lend();
   batch_.lent = lend ? 1 : 0;
   batch_.received_bytes = received_bytes_;
   receipt_owed_ = false;
