@@ -8,13 +8,13 @@
 
 #include "proto/ids.h"
 #include "proto/store.pb.h"
-#include "server/meta/kv_store.h"
+#include "server/meta/stores.h"
 
 namespace redfs::meta {
 
 class DeadShards {
  public:
-  explicit DeadShards(KvStore& files) : files_(files) {}
+  explicit DeadShards(Stores& stores) : stores_(stores) {}
 
   Task<absl::Status> Load();
 
@@ -30,12 +30,14 @@ class DeadShards {
   Task<absl::StatusOr<uint64_t>> Count();
 
  private:
-  Task<absl::StatusOr<std::vector<KeyValue>>> NextPage(DeviceId device);
+  using Queue = std::pair<DeviceId, KvStore*>;  // Each store has a part of each device's queue.
 
-  KvStore& files_;
-  // The devices that may have shards in the queue, with the last key that was handed out. Going on
-  // from there avoids scanning the store's tombstones again and again.
-  std::map<DeviceId, std::string> cursors_;
+  Task<absl::StatusOr<std::vector<KeyValue>>> NextPage(Queue queue);
+
+  Stores& stores_;
+  // The queues that may hold shards, with the last key that was handed out. Going on from there
+  // avoids scanning the store's tombstones again and again.
+  std::map<Queue, std::string> cursors_;
 };
 
 }  // namespace redfs::meta

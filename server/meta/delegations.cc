@@ -62,7 +62,7 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Grant(const Caller& caller, Inode
   change.Touch(inode, wire::RIGHT_CONTENT);
   change.SendRecalls();
   DeviceSet freed;
-  auto content = co_await Transact(files_, RaiseEpoch, inode, freed);
+  auto content = co_await Transact(stores_.FilesOf(inode), RaiseEpoch, inode, freed);
   dead_shards_.NoteQueued(freed);
   if (content.ok()) {
     const absl::Status trimmed = co_await FinishTruncate(caller, inode, *content);
@@ -95,7 +95,7 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Commit(Caller caller,
   change.SendRecalls();
   DeviceSet freed;
   CO_ASSIGN_OR_RETURN(wire::Content content,
-                      co_await Transact(files_, CommitFile, mount, request, freed));
+                      co_await Transact(stores_.FilesOf(inode), CommitFile, mount, request, freed));
   dead_shards_.NoteQueued(freed);
   CO_RETURN_IF_ERROR(co_await FinishTruncate(caller, inode, content));
   co_await change.AwaitRecalls();
@@ -108,7 +108,7 @@ Task<absl::Status> Delegations::FinishTruncate(const Caller& caller, InodeId ino
   while (content.file().trim_from() != 0) {
     CO_RETURN_IF_ERROR(caller.CheckCurrent());
     DeviceSet freed;
-    CO_ASSIGN_OR_RETURN(content, co_await Transact(files_, TrimSome, inode, freed));
+    CO_ASSIGN_OR_RETURN(content, co_await Transact(stores_.FilesOf(inode), TrimSome, inode, freed));
     dead_shards_.NoteQueued(freed);
   }
   co_return absl::OkStatus();
@@ -148,7 +148,7 @@ Task<absl::StatusOr<std::vector<InodeId>>> Delegations::Reclaim(
     const InodeId inode{claim.inode()};
     const Epoch epoch{claim.epoch()};
     const auto record = co_await Transact(names_, ReadInode, inode);
-    const auto file = co_await Transact(files_, ReadFile, inode);
+    const auto file = co_await Transact(stores_.FilesOf(inode), ReadFile, inode);
     if (ErrnoOf(record.status()) != ESTALE && ErrnoOf(file.status()) != ESTALE) {
       CO_RETURN_IF_ERROR(record.status());
       CO_RETURN_IF_ERROR(file.status());

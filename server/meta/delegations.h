@@ -12,10 +12,9 @@ namespace redfs::meta {
 
 class Delegations {
  public:
-  Delegations(KvStore& names, KvStore& files, Sessions& sessions, Grants& grants,
-              DeadShards& dead_shards)
-      : names_(names),
-        files_(files),
+  Delegations(Stores& stores, Sessions& sessions, Grants& grants, DeadShards& dead_shards)
+      : stores_(stores),
+        names_(stores.names()),
         sessions_(sessions),
         grants_(grants),
         dead_shards_(dead_shards) {}
@@ -57,8 +56,8 @@ class Delegations {
   wire::Inode Report(const Caller& caller, InodeId inode, wire::Content content,
                      Grants::Moment since, const Grants::Change& change);
 
+  Stores& stores_;
   KvStore& names_;
-  KvStore& files_;
   Sessions& sessions_;
   Grants& grants_;
   DeadShards& dead_shards_;

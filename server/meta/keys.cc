@@ -41,8 +41,7 @@ KeyRange WithPrefix(const std::string& prefix) {
 }
 
 std::string FilePrefix(InodeId inode) {
-  const auto bucket = static_cast<uint16_t>(Raw(inode) / kInodesPerRun % kBuckets);
-  return "F" + BigEndian(bucket) + BigEndian(inode);
+  return "F" + BigEndian(BucketOf(inode)) + BigEndian(inode);
 }
 
 }  // namespace
@@ -82,6 +81,16 @@ std::string Node(std::string_view name) { return std::string("n").append(name); 
 KeyRange AllNodes() { return WithPrefix("n"); }
 
 std::string Scrub() { return "s"; }
+
+uint16_t BucketOf(InodeId inode) { return Raw(inode) / kInodesPerRun % kBuckets; }
+
+std::optional<InodeId> FileOf(std::string_view key) {
+  size_t offset = 0;
+  if (key.starts_with('F')) offset = kTagBytes + sizeof(uint16_t);
+  if (key.starts_with('D') || key.starts_with('X')) offset = kTagBytes + kWordBytes;
+  if (offset == 0 || key.size() < offset + kWordBytes) return std::nullopt;
+  return InodeId{WordAt(key, offset)};
+}
 
 std::string File(InodeId inode) { return FilePrefix(inode) + "a"; }
 

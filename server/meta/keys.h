@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -44,6 +45,10 @@ std::string Scrub();
 
 inline constexpr uint64_t kBuckets = 1024;
 inline constexpr uint64_t kInodesPerRun = 256;  // Files that are made together stay together.
+
+uint16_t BucketOf(InodeId inode);
+// The file with whose records a key of the flat namespace has to be stored, if any.
+std::optional<InodeId> FileOf(std::string_view key);
 
 std::string File(InodeId inode);
 

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "base/task.h"
 
@@ -31,6 +32,10 @@ struct KeyValue {
 // Serializable. It sees every transaction that was applied before it, durable yet or not, so
 // changes to one key follow each other without a sync in between. It does not see its own writes.
 // Between its start and Finish(), its user must await nothing else.
+//
+// A read may suspend, and fails with Aborted if what was read before has changed meanwhile. So all
+// that has been read is current whenever the user runs, and what the user does after its last
+// read is done once.
 class Transaction {
  public:
   virtual ~Transaction() = default;
@@ -39,12 +44,23 @@ class Transaction {
   // The first `limit` pairs of the range.
   virtual Task<absl::StatusOr<std::vector<KeyValue>>> Scan(const KeyRange& range, size_t limit) = 0;
 
+  // Says that these keys are about to be read, so that a remote store can fetch them together.
+  virtual void Prefetch(const std::vector<std::string>& /*keys*/) {}
+
   virtual void Put(const std::string& key, std::string_view value) = 0;
   virtual void Delete(const std::string& key) = 0;
 
   // Applies the writes or drops them, and waits until they and all that was read are durable.
-  // Aborted means that a conflict left it without effect, and that it should be run again.
+  // Aborted means that a conflict left it without effect; it is then empty, and should be run
+  // again. Unavailable means that the server's term has ended, and the outcome is unknown.
   virtual Task<absl::Status> Finish(bool apply) = 0;
+};
+
+// For stores that cannot be changed.
+class ReadOnlyTransaction : public Transaction {
+ public:
+  void Put(const std::string& /*key*/, std::string_view /*value*/) final { REDFS_CHECK(false); }
+  void Delete(const std::string& /*key*/) final { REDFS_CHECK(false); }
 };
 
 // Belongs to the loop that opened it. Every transaction must have finished before destruction.
@@ -53,6 +69,11 @@ class KvStore {
   virtual ~KvStore() = default;
 
   virtual std::unique_ptr<Transaction> Begin() = 0;
+
+  // A read-only view of the store as it is now, which must not outlive it. Snapshots of several
+  // stores that are taken with no suspension in between never show a transaction without those
+  // that had finished before it began.
+  virtual std::unique_ptr<KvStore> Snapshot() = 0;
 
   // How many copies there are and where, as a phrase for an operator.
   virtual std::string DescribeRedundancy() const = 0;
@@ -63,8 +84,8 @@ class KvStore {
 template <typename Body, typename... Args>
 std::invoke_result_t<Body, Transaction&, Args&...> Transact(KvStore& store, Body body,
                                                             Args&&... args) {
+  const std::unique_ptr<Transaction> transaction = store.Begin();
   while (true) {
-    const std::unique_ptr<Transaction> transaction = store.Begin();
     auto result = co_await body(*transaction, args...);
     const absl::Status finished = co_await transaction->Finish(result.ok());
     if (finished.ok()) co_return result;

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
 #include "base/task.h"
@@ -12,6 +14,9 @@
 #include "rpc/transport.h"
 
 namespace redfs {
+namespace meta {
+class KvStore;
+}  // namespace meta
 
 struct UpkeepOptions {
   // How long a node may be down before its shards are rebuilt elsewhere.
@@ -32,6 +37,16 @@ struct MetaOptions {
   Duration lease = std::chrono::seconds(10);
   uint64_t memory_bytes = 512 * kMiB;
   UpkeepOptions upkeep;
+
+  // PostgreSQL connection strings, which may hold passwords. With no `database`, the metadata is in
+  // RocksDB under `state_directory`. With no `file_databases`, it holds both namespaces.
+  std::string database;
+  std::vector<std::string> file_databases;
+  // How long the active server goes on without reaching its databases, and a standby waits for it.
+  Duration term_lease = std::chrono::seconds(5);
+
+  // If set, it makes the store, and `state_directory` is not used.
+  std::function<std::unique_ptr<meta::KvStore>()> open_store;
 };
 
 class MetaServer {
@@ -43,6 +58,9 @@ class MetaServer {
   virtual ~MetaServer() = default;
 
   virtual const Address& address() const = 0;
+
+  // False for a standby, which answers layout fetches and is Unavailable for everything else.
+  virtual bool active() const = 0;
 
   // Must be awaited before destruction.
   virtual Task<> Stop() = 0;

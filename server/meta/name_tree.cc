@@ -69,14 +69,19 @@ Task<absl::StatusOr<wire::ListReply>> ListDirectory(Transaction& transaction,
     const KeyRange range = keys::EntriesAfter(directory, request.cookie());
     CO_ASSIGN_OR_RETURN(pairs, co_await transaction.Scan(range, kMaxListEntries + 1));
   }
+  std::vector<InodeId> inodes;
+  std::vector<std::string> records;
+  for (const KeyValue& pair : pairs) {
+    CO_ASSIGN_OR_RETURN(const auto record, ParseRecord<wire::EntryRecord>(pair.value));
+    records.push_back(keys::Inode(inodes.emplace_back(InodeId{record.inode()})));
+  }
+  transaction.Prefetch(records);
   size_t bytes = 0;
   for (size_t i = 0; i < pairs.size(); ++i) {
     if (i == kMaxListEntries || bytes > kMaxListRecordBytes) co_return reply;
-    CO_ASSIGN_OR_RETURN(const auto record, ParseRecord<wire::EntryRecord>(pairs[i].value));
     wire::ListEntry& entry = *reply.add_entries();
     entry.set_name(std::string(keys::NameOfEntry(pairs[i].key)));
-    const InodeId inode{record.inode()};
-    CO_ASSIGN_OR_RETURN(*entry.mutable_inode(), co_await ReadInode(transaction, inode));
+    CO_ASSIGN_OR_RETURN(*entry.mutable_inode(), co_await ReadInode(transaction, inodes[i]));
     bytes += entry.ByteSizeLong();
   }
   reply.set_last(true);
@@ -124,6 +129,9 @@ void MakeRoot(Transaction& transaction) {
 }
 
 Task<absl::Status> EraseInodes(Transaction& transaction, const std::vector<InodeId>& inodes) {
+  std::vector<std::string> records;
+  for (const InodeId inode : inodes) records.push_back(keys::Inode(inode));
+  transaction.Prefetch(records);
   CO_ASSIGN_OR_RETURN(wire::TotalsRecord totals, co_await ReadTotals(transaction));
   for (const InodeId inode : inodes) {
     const std::string key = keys::Inode(inode);

@@ -11,10 +11,29 @@ namespace redfs::meta {
 namespace {
 
 Task<absl::Status> AddContent(Transaction& transaction, const std::vector<wire::Inode*>& inodes) {
+  if (inodes.size() > 1) {
+    std::vector<std::string> records;
+    for (const wire::Inode* inode : inodes) records.push_back(keys::File(InodeId{inode->id()}));
+    transaction.Prefetch(records);
+  }
   for (wire::Inode* const inode : inodes) {
-    if (!S_ISREG(inode->record().mode())) continue;
     const InodeId id{inode->id()};
     CO_ASSIGN_OR_RETURN(*inode->mutable_content(), co_await ReadContent(transaction, id));
+  }
+  co_return absl::OkStatus();
+}
+
+// Gives each regular file its content.
+Task<absl::Status> AddContents(Stores& stores, const std::vector<wire::Inode*>& inodes) {
+  std::vector<wire::Inode*> held;
+  for (KvStore* const store : stores.files()) {
+    held.clear();
+    for (wire::Inode* const inode : inodes) {
+      if (S_ISREG(inode->record().mode()) && &stores.FilesOf(InodeId{inode->id()}) == store) {
+        held.push_back(inode);
+      }
+    }
+    if (!held.empty()) CO_RETURN_IF_ERROR(co_await Transact(*store, AddContent, held));
   }
   co_return absl::OkStatus();
 }
@@ -61,6 +80,19 @@ Task<absl::StatusOr<wire::ChangeReply>> ChangeOnce(Transaction& transaction, con
 
 }  // namespace
 
+Task<absl::StatusOr<wire::Content>> FetchLayout(Stores& stores,
+                                                const wire::LayoutRequest& request) {
+  const InodeId inode{request.inode()};
+  const uint64_t offset = request.offset();
+  CO_ASSIGN_OR_RETURN(wire::Content content,
+                      co_await Transact(stores.FilesOf(inode), ReadLayout, inode, offset));
+  // A file that has been erased must not pass for one that has never been written.
+  if (content.file().version() == 0) {
+    CO_RETURN_IF_ERROR((co_await Transact(stores.names(), ReadInode, inode)).status());
+  }
+  co_return content;
+}
+
 Task<absl::StatusOr<wire::LookupReply>> NamespaceService::Lookup(
     Caller caller, const wire::LookupRequest& request) {
   const Grants::Moment since = grants_.Now();
@@ -100,14 +132,7 @@ Task<absl::StatusOr<wire::Xattr>> NamespaceService::GetXattr(Caller /*caller*/,
 
 Task<absl::StatusOr<wire::Content>> NamespaceService::GetLayout(
     Caller /*caller*/, const wire::LayoutRequest& request) {
-  const InodeId inode{request.inode()};
-  const uint64_t offset = request.offset();
-  CO_ASSIGN_OR_RETURN(wire::Content content, co_await Transact(files_, ReadLayout, inode, offset));
-  // A file that has been erased must not pass for one that has never been written.
-  if (content.file().version() == 0) {
-    CO_RETURN_IF_ERROR((co_await Transact(names_, ReadInode, inode)).status());
-  }
-  co_return content;
+  return FetchLayout(stores_, request);
 }
 
 Task<absl::StatusOr<wire::ChangeReply>> NamespaceService::Change(
@@ -128,7 +153,8 @@ Task<absl::StatusOr<wire::ChangeReply>> NamespaceService::ChangeInSlot(
   DataVersion version{};
   if (request.set_attributes().has_mtime()) {
     const InodeId inode{request.set_attributes().inode()};
-    CO_ASSIGN_OR_RETURN(const wire::FileRecord file, co_await Transact(files_, ReadFile, inode));
+    CO_ASSIGN_OR_RETURN(const wire::FileRecord file,
+                        co_await Transact(stores_.FilesOf(inode), ReadFile, inode));
     version = DataVersion{file.version()};
   }
 
@@ -146,14 +172,14 @@ Task<absl::StatusOr<wire::ChangeReply>> NamespaceService::ChangeInSlot(
       reaper_.NoteUnlinked(InodeId{inode.id()});
     }
   }
-  if (!subject.empty()) CO_RETURN_IF_ERROR(co_await Transact(files_, AddContent, subject));
+  if (!subject.empty()) CO_RETURN_IF_ERROR(co_await AddContents(stores_, subject));
   for (wire::Inode& inode : *reply.mutable_changed()) AddRights(caller, inode, since, &change);
   co_return reply;
 }
 
 Task<absl::Status> NamespaceService::Complete(const Caller& caller, const Inodes& inodes,
                                               Grants::Moment since) {
-  CO_RETURN_IF_ERROR(co_await Transact(files_, AddContent, inodes));
+  CO_RETURN_IF_ERROR(co_await AddContents(stores_, inodes));
   for (wire::Inode* const inode : inodes) AddRights(caller, *inode, since, nullptr);
   co_return absl::OkStatus();
 }

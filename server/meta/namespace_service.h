@@ -9,12 +9,15 @@
 
 namespace redfs::meta {
 
+// Needs no state but the stores', so any metadata server can answer it.
+Task<absl::StatusOr<wire::Content>> FetchLayout(Stores& stores, const wire::LayoutRequest& request);
+
 class NamespaceService {
  public:
-  NamespaceService(KvStore& names, KvStore& files, Sessions& sessions, Grants& grants,
-                   Delegations& delegations, Reaper& reaper)
-      : names_(names),
-        files_(files),
+  NamespaceService(Stores& stores, Sessions& sessions, Grants& grants, Delegations& delegations,
+                   Reaper& reaper)
+      : stores_(stores),
+        names_(stores.names()),
         sessions_(sessions),
         grants_(grants),
         delegations_(delegations),
@@ -37,8 +40,8 @@ class NamespaceService {
   Task<absl::StatusOr<wire::ChangeReply>> ChangeInSlot(const Caller& caller,
                                                        const wire::ChangeRequest& request);
 
+  Stores& stores_;
   KvStore& names_;
-  KvStore& files_;
   Sessions& sessions_;
   Grants& grants_;
   Delegations& delegations_;

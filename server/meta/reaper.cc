@@ -102,7 +102,7 @@ Task<absl::Status> Reaper::PurgeFile(InodeId inode) {
   while (!purge.done) {
     if (sessions_.stopping()) co_return absl::CancelledError("the server is stopping");
     DeviceSet freed;
-    CO_ASSIGN_OR_RETURN(purge, co_await Transact(files_, PurgeSome, purge, freed));
+    CO_ASSIGN_OR_RETURN(purge, co_await Transact(stores_.FilesOf(inode), PurgeSome, purge, freed));
     dead_shards_.NoteQueued(freed);
   }
   co_return absl::OkStatus();

@@ -12,10 +12,10 @@ namespace redfs::meta {
 
 class Reaper {
  public:
-  Reaper(KvStore& names, KvStore& files, Sessions& sessions, Grants& grants,
-         Delegations& delegations, DeadShards& dead_shards)
-      : names_(names),
-        files_(files),
+  Reaper(Stores& stores, Sessions& sessions, Grants& grants, Delegations& delegations,
+         DeadShards& dead_shards)
+      : stores_(stores),
+        names_(stores.names()),
         sessions_(sessions),
         grants_(grants),
         delegations_(delegations),
@@ -45,8 +45,8 @@ class Reaper {
   Task<absl::Status> Erase(const std::vector<InodeId>& inodes);
   Task<absl::Status> PurgeFile(InodeId inode);
 
+  Stores& stores_;
   KvStore& names_;
-  KvStore& files_;
   Sessions& sessions_;
   Grants& grants_;
   Delegations& delegations_;

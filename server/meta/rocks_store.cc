@@ -1,6 +1,7 @@
 #include "server/meta/rocks_store.h"
 
 #include <rocksdb/cache.h>
+#include <rocksdb/snapshot.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -20,6 +21,7 @@ Counter syncs("meta_syncs_total");
 Counter writes("meta_write_transactions_total");
 
 constexpr std::string_view kSubject = "the metadata store";
+constexpr std::string_view kRedundancy = "one copy, in RocksDB on the metadata server's disk";
 
 absl::Status FromRocks(const rocksdb::Status& status) { return rocks::ToStatus(status, kSubject); }
 
@@ -77,6 +79,9 @@ class GroupCommit {
     return touches(syncing_) ? started_ : 0;
   }
 
+  // The round after which all that has been written is durable.
+  Round latest() const { return waiting_.empty() ? started_ : started_ + 1; }
+
   Task<absl::Status> Await(Round round) {
     while (finished_ < round) co_await round_finished_.Wait();
     co_return failure_;
@@ -118,6 +123,68 @@ class GroupCommit {
   WorkerPool thread_{"meta-sync", 1};
 };
 
+absl::StatusOr<std::optional<std::string>> Read(rocksdb::DB& db,
+                                                const rocksdb::ReadOptions& options,
+                                                const std::string& key) {
+  std::optional<std::string> value(std::in_place);
+  const rocksdb::Status status = db.Get(options, key, &*value);
+  if (status.IsNotFound()) return std::optional<std::string>();
+  RETURN_IF_ERROR(FromRocks(status));
+  return value;
+}
+
+absl::StatusOr<std::vector<KeyValue>> Read(rocksdb::DB& db, rocksdb::ReadOptions options,
+                                           const KeyRange& range, size_t limit) {
+  const rocksdb::Slice bound(range.to);
+  options.iterate_upper_bound = &bound;
+  const std::unique_ptr<rocksdb::Iterator> cursor(db.NewIterator(options));
+  std::vector<KeyValue> pairs;
+  for (cursor->Seek(range.from); cursor->Valid(); cursor->Next()) {
+    pairs.push_back({cursor->key().ToString(), cursor->value().ToString()});
+    if (pairs.size() == limit) break;
+  }
+  RETURN_IF_ERROR(FromRocks(cursor->status()));
+  return pairs;
+}
+
+class RocksSnapshot final : public KvStore {
+ public:
+  RocksSnapshot(rocksdb::DB& db, GroupCommit& commits,
+                std::shared_ptr<rocksdb::ManagedSnapshot> snapshot)
+      : db_(db), commits_(commits), needed_(commits.latest()), snapshot_(std::move(snapshot)) {
+    options_.snapshot = snapshot_->snapshot();
+  }
+
+  std::unique_ptr<Transaction> Begin() override { return std::make_unique<Reader>(*this); }
+  std::unique_ptr<KvStore> Snapshot() override { return std::make_unique<RocksSnapshot>(*this); }
+  std::string DescribeRedundancy() const override { return std::string(kRedundancy); }
+
+ private:
+  class Reader final : public ReadOnlyTransaction {
+   public:
+    explicit Reader(RocksSnapshot& view) : view_(view) {}
+
+    Task<absl::StatusOr<std::optional<std::string>>> Get(const std::string& key) override {
+      co_return Read(view_.db_, view_.options_, key);
+    }
+    Task<absl::StatusOr<std::vector<KeyValue>>> Scan(const KeyRange& range, size_t limit) override {
+      co_return Read(view_.db_, view_.options_, range, limit);
+    }
+    Task<absl::Status> Finish(bool /*apply*/) override {
+      return view_.commits_.Await(view_.needed_);
+    }
+
+   private:
+    RocksSnapshot& view_;
+  };
+
+  rocksdb::DB& db_;
+  GroupCommit& commits_;
+  GroupCommit::Round needed_;
+  std::shared_ptr<rocksdb::ManagedSnapshot> snapshot_;
+  rocksdb::ReadOptions options_;
+};
+
 class RocksTransaction final : public Transaction {
  public:
   RocksTransaction(rocksdb::DB& db, GroupCommit& commits, bool& running)
@@ -128,24 +195,11 @@ class RocksTransaction final : public Transaction {
 
   Task<absl::StatusOr<std::optional<std::string>>> Get(const std::string& key) override {
     DependOn(key, key);
-    std::optional<std::string> value(std::in_place);
-    const rocksdb::Status status = db_.Get(rocksdb::ReadOptions(), key, &*value);
-    if (status.IsNotFound()) co_return std::optional<std::string>();
-    CO_RETURN_IF_ERROR(FromRocks(status));
-    co_return value;
+    co_return Read(db_, rocksdb::ReadOptions(), key);
   }
 
   Task<absl::StatusOr<std::vector<KeyValue>>> Scan(const KeyRange& range, size_t limit) override {
-    const rocksdb::Slice bound(range.to);
-    rocksdb::ReadOptions options;
-    options.iterate_upper_bound = &bound;
-    const std::unique_ptr<rocksdb::Iterator> cursor(db_.NewIterator(options));
-    std::vector<KeyValue> pairs;
-    for (cursor->Seek(range.from); cursor->Valid(); cursor->Next()) {
-      pairs.push_back({cursor->key().ToString(), cursor->value().ToString()});
-      if (pairs.size() == limit) break;
-    }
-    CO_RETURN_IF_ERROR(FromRocks(cursor->status()));
+    CO_ASSIGN_OR_RETURN(auto pairs, Read(db_, rocksdb::ReadOptions(), range, limit));
     DependOn(range.from, pairs.size() == limit ? pairs.back().key : range.to);
     co_return pairs;
   }
@@ -192,9 +246,12 @@ class RocksStore final : public KvStore {
     return std::make_unique<RocksTransaction>(*db_, commits_, running_);
   }
 
-  std::string DescribeRedundancy() const override {
-    return "one copy, in RocksDB on the metadata server's disk";
+  std::unique_ptr<KvStore> Snapshot() override {
+    return std::make_unique<RocksSnapshot>(*db_, commits_,
+                                           std::make_shared<rocksdb::ManagedSnapshot>(db_.get()));
   }
+
+  std::string DescribeRedundancy() const override { return std::string(kRedundancy); }
 
  private:
   const std::shared_ptr<rocksdb::DB> db_;

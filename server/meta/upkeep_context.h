@@ -10,8 +10,7 @@ namespace redfs::meta {
 
 // When the server stops, the gate and every connection are closed before the jobs are joined.
 struct UpkeepContext {
-  KvStore& names;
-  KvStore& files;
+  Stores& stores;
   NodeTable& nodes;
   UpkeepGate& gate;
   UpkeepWriters& writers;
