@@ -1,6 +1,8 @@
 // ioctl: the mount's own inspection command, and the rest for the ControlHandler.
+#include <climits>
 #include <cstring>
 
+#include "absl/strings/str_join.h"
 #include "base/metrics.h"
 #include "fuse/calls.h"
 #include "fuse/inspect_protocol.h"
@@ -13,8 +15,29 @@ using Answer = Task<absl::StatusOr<std::string>>;
 
 std::string Report() {
   std::string text = fmt::format("pid {}\n", getpid());
-  for (const auto& [name, value] : Counter::Snapshot()) text += fmt::format("{} {}\n", name, value);
+  for (const auto& [name, value] : Counter::Snapshot()) {
+    text += fmt::format("counter {} {}\n", name, value);
+  }
+  for (const auto& [name, value] : Gauge::Snapshot()) {
+    text += fmt::format("gauge {} {}\n", name, value);
+  }
+  for (const auto& [name, values] : Histogram::Snapshot()) {
+    text += fmt::format("latency {} {} {}\n", name, values.total_nanoseconds,
+                        absl::StrJoin(values.counts, " "));
+  }
   return text;
+}
+
+absl::StatusOr<std::string> NextName(const Call& call, InodeId directory, InodeId file) {
+  if (!call.mount.activity.WasShown(file, call.caller.uid)) return ErrnoError(ENOENT);
+  InodeId inode = file;
+  for (int depth = 0; depth < PATH_MAX / 2; ++depth) {  // Stale names could form a cycle.
+    const auto name = call.mount.names.CachedName(inode);
+    if (!name) break;
+    if (name->first == directory) return name->second + (inode == file ? "" : "/");
+    inode = name->first;
+  }
+  return ErrnoError(ENOENT);
 }
 
 Answer Layout(MountState& mount, const Open& open, uint64_t offset) {
@@ -51,7 +74,15 @@ Answer Nodes(MountState& mount) {
   co_return message.SerializeAsString();
 }
 
-Answer AnswerTo(MountState& mount, const Open& open, const Inspection& question) {
+Answer AnswerTo(const Call& call, const Open& open, const Inspection& question) {
+  MountState& mount = call.mount;
+  if (question.topic == Topic::kActivity) {
+    CO_ASSIGN_OR_RETURN(const std::string busiest, mount.activity.Take(open.id, call.caller.uid));
+    co_return Report() + busiest;
+  }
+  if (question.topic == Topic::kNextName) {
+    co_return NextName(call, open.inode, InodeId{question.file_offset});
+  }
   if (question.topic == Topic::kReport) co_return Report();
   if (question.topic == Topic::kClusterMap) co_return co_await Nodes(mount);
   if (question.topic != Topic::kLayout) co_return ErrnoError(EINVAL);
@@ -63,7 +94,7 @@ Outcome Inspect(Call& call, Open& open, const std::string& input) {
   if (input.size() != sizeof inspection) co_return ErrnoError(EINVAL);
   std::memcpy(&inspection, input.data(), sizeof inspection);
   if (inspection.position == 0) {
-    CO_ASSIGN_OR_RETURN(open.inspection, co_await AnswerTo(call.mount, open, inspection));
+    CO_ASSIGN_OR_RETURN(open.inspection, co_await AnswerTo(call, open, inspection));
   }
   if (inspection.position > open.inspection.size()) co_return ErrnoError(EINVAL);
   inspection.total_bytes = open.inspection.size();
@@ -95,6 +126,11 @@ Outcome Control(Call& call, OpenRef open, uint32_t command, std::string input, s
       return PrepareForeignWrite(mount, open, kill_setid);
     };
     request.check_locks = [&mount = call.mount, open] { return CheckLocksHeld(mount, *open); };
+    request.note_transfer = [&activity = call.mount.activity, inode = open->inode,
+                             caller = Caller{request.pid, request.uid}](Direction direction,
+                                                                        uint64_t bytes) {
+      activity.Note(caller, inode, direction, bytes);
+    };
     request.sync = open->sync || call.mount.sync;
   }
   CO_ASSIGN_OR_RETURN(const std::string output, co_await handler->Control(std::move(request)));

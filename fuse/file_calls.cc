@@ -23,6 +23,13 @@ Counter direct_read_bytes("fuse_direct_read_bytes_total");
 Counter cache_fill_bytes("fuse_cache_fill_bytes_total");
 Counter written_bytes("fuse_written_bytes_total");
 Counter flushes("fuse_flushes_total");
+Histogram read_latency("fuse_read_seconds");
+Histogram write_latency("fuse_write_seconds");
+Histogram sync_latency("fuse_sync_seconds");
+
+void NoteTransfer(const Call& call, InodeId inode, Direction direction, uint64_t bytes) {
+  call.mount.activity.Note({call.caller.pid, call.caller.uid}, inode, direction, bytes);
+}
 
 // O_SYNC is not among them: every WRITE says whether it must be committed.
 OpenMode ModeOf(int flags) {
@@ -176,6 +183,7 @@ Outcome CreateFile(Call& call, std::string name, uint32_t mode, int flags) {
 }
 
 Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_info info) {
+  const Histogram::Timer timer(read_latency);
   MountState& mount = call.mount;
   CO_RETURN_IF_ERROR(CheckLocksHeld(mount, *open));
   call.direct_read = IsDirect(info);
@@ -187,6 +195,7 @@ Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_i
   CO_ASSIGN_OR_RETURN(const BufferList buffers, co_await open->file->Read(offset, size));
 
   const size_t count = TotalSize(buffers);
+  NoteTransfer(call, call.inode, Direction::kRead, count);
   if (IsDirect(info)) {
     direct_read_bytes.Add(count);
     if ((info.flags & O_DIRECT) == 0 && count > 0) open->known.history.NoteDirectRead(count);
@@ -199,6 +208,7 @@ Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_i
 }
 
 Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fuse_file_info info) {
+  const Histogram::Timer timer(write_latency);
   MountState& mount = call.mount;
   const bool direct = IsDirect(info);
   const bool from_mapping = info.writepage != 0;
@@ -238,6 +248,7 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
     CO_ASSIGN_OR_RETURN(written_at, co_await file->Write(offset, std::move(data)));
   }
   written_bytes.Add(size);
+  NoteTransfer(call, call.inode, Direction::kWrite, size);
   if (commits) CO_RETURN_IF_ERROR(co_await file->Sync());
   call.Reply(fuse_reply_write, size);
 
@@ -274,6 +285,8 @@ Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, ui
     }
   }
   if (copied == 0) CO_RETURN_IF_ERROR(status);
+  NoteTransfer(call, from->inode, Direction::kRead, copied);
+  NoteTransfer(call, to->inode, Direction::kWrite, copied);
   call.Reply(fuse_reply_write, copied);
   co_return absl::OkStatus();
 }
@@ -292,6 +305,7 @@ Outcome Seek(Call& call, OpenRef open, uint64_t offset, int whence) {
 }
 
 Outcome Sync(Call& call, OpenRef open) {
+  const Histogram::Timer timer(sync_latency);
   CO_RETURN_IF_ERROR(co_await open->file->Sync());
   co_return CheckLocksHeld(call.mount, *open);
 }
@@ -311,6 +325,7 @@ Outcome Flush(Call& call, OpenRef open, uint64_t lock_owner) {
 Outcome Release(Call& call, OpenRef open) {
   MountState& mount = call.mount;
   mount.opens.erase(open->id);
+  mount.activity.Release(open->id);
   call.Reply(fuse_reply_err, 0);
   if (open->controlled && mount.control != nullptr) mount.control->OnReleased(open->id);
   if (open->took_lock) co_await ReleaseLocks(mount, *open);

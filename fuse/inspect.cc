@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <climits>
+#include <iomanip>
 #include <sstream>
 
 #include "base/fd.h"
@@ -80,6 +82,40 @@ absl::StatusOr<bool> FetchRanges(const std::string& path, const Fd& file, FileLa
   return true;
 }
 
+std::istream& operator>>(std::istream& words, MountActivity::Usage& usage) {
+  return words >> usage.read_bytes >> usage.written_bytes >> usage.requests;
+}
+
+// Reads the rest of a line that began with `kind`.
+void ParseLine(const std::string& kind, std::istream& words, MountActivity& activity) {
+  MountReport& report = activity.report;
+  std::string name;
+  if (kind == "pid") {
+    words >> report.pid;
+  } else if (kind == "counter" && words >> name) {
+    words >> report.counters[name];
+  } else if (kind == "gauge" && words >> name) {
+    words >> report.gauges[name];
+  } else if (kind == "latency" && words >> name) {
+    Histogram::Values& values = report.latencies[name];
+    words >> values.total_nanoseconds;
+    for (uint64_t& count : values.counts) words >> count;
+  } else if (uint64_t inode = 0; kind == "file" && words >> inode) {
+    words >> activity.files.emplace_back(MountActivity::File{InodeId{inode}}).usage;
+  } else if (kind == "process") {
+    MountActivity::Process& process = activity.processes.emplace_back();
+    words >> process.pid >> process.usage >> process.user >> std::quoted(process.name);
+  }
+}
+
+absl::StatusOr<MountActivity> ParseActivity(const std::string& path, const std::string& text) {
+  MountActivity activity;
+  std::istringstream words(text);
+  for (std::string kind; words >> kind;) ParseLine(kind, words, activity);
+  if (activity.report.pid == 0) return NotOnRedfs(path);
+  return activity;
+}
+
 }  // namespace
 
 absl::StatusOr<FileLayout> InspectFile(const std::string& path) {
@@ -102,12 +138,36 @@ absl::StatusOr<MountReport> InspectMount(const std::string& path) {
   struct stat info{};
   ASSIGN_OR_RETURN(const Fd file, OpenToAsk(path, info));
   ASSIGN_OR_RETURN(const std::string text, Ask(path, file, Topic::kReport));
-  std::istringstream lines(text);
-  MountReport report;
-  std::string name;
-  if (!(lines >> name >> report.pid)) return NotOnRedfs(path);
-  for (uint64_t value = 0; lines >> name >> value;) report.counters[name] = value;
-  return report;
+  ASSIGN_OR_RETURN(MountActivity activity, ParseActivity(path, text));
+  return std::move(activity.report);
+}
+
+absl::StatusOr<MountWatch> MountWatch::Open(const std::string& path) {
+  struct stat info{};
+  ASSIGN_OR_RETURN(Fd folder, OpenToAsk(path, info));
+  return MountWatch(path, std::move(folder));
+}
+
+absl::StatusOr<MountActivity> MountWatch::Take() const {
+  const absl::StatusOr<std::string> text = Ask(path_, folder_, Topic::kActivity);
+  if (ErrnoOf(text.status()) == EBUSY) {
+    return absl::ResourceExhaustedError(path_ + " has too many watchers; end another `redfs top`");
+  }
+  RETURN_IF_ERROR(text.status());
+  return ParseActivity(path_, *text);
+}
+
+std::optional<std::string> MountWatch::PathOf(InodeId inode) const {
+  std::string path;
+  Fd below;
+  for (const Fd* folder = &folder_; folder->valid() && path.size() < PATH_MAX; folder = &below) {
+    const absl::StatusOr<std::string> name = Ask(path_, *folder, Topic::kNextName, Raw(inode));
+    if (!name.ok()) break;
+    path += *name;
+    if (!name->ends_with('/')) return path;
+    below = Fd(openat(folder->get(), name->c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  }
+  return std::nullopt;
 }
 
 }  // namespace redfs

@@ -9,9 +9,17 @@
 namespace redfs::fuse {
 
 enum class Topic : uint64_t {
-  kReport,      // Lines of "name value": the pid, then each counter.
+  // Lines of "pid PID", "counter NAME VALUE", "gauge NAME VALUE" and
+  // "latency NAME NANOSECONDS COUNT...".
+  kReport,
   kLayout,      // The LayoutRange around `file_offset`, as a protobuf message.
   kClusterMap,  // As a protobuf message.
+  // A report, and then the busiest since this open last asked: "file INODE READ WRITTEN REQUESTS"
+  // and "process PID READ WRITTEN REQUESTS UID QUOTED_NAME".
+  kActivity,
+  // The entry of the open directory that is, or with a "/" after it leads to, the busy file whose
+  // inode is in `file_offset`. So the kernel decides who learns a name: whoever may list it.
+  kNextName,
 };
 
 struct Inspection {

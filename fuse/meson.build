@@ -3,6 +3,7 @@ fuse_deps = [layout_dep, proto_dep]
 
 fuse_lib = static_library(
   'fuse_front_end',
+  'activity.cc',
   'attribute_calls.cc',
   'cache_policy.cc',
   'call.cc',

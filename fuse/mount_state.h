@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
+#include "fuse/activity.h"
 #include "fuse/call.h"
 #include "fuse/channel.h"
 #include "fuse/coherence.h"
@@ -45,6 +46,7 @@ struct MountState {
   LastKnownSpace space;
   ControlHandler* control = nullptr;
   Hf3fsLinks hf3fs_links;
+  Activity activity;
   CallTracker calls;
 };
 

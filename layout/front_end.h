@@ -19,6 +19,8 @@ namespace redfs {
 // One open of a file or a directory of the mount. Never reused.
 enum class OpenId : uint64_t {};
 
+enum class Direction : uint8_t { kRead, kWrite };
+
 // An ioctl that FUSE does not serve itself.
 struct ControlRequest {
   uint32_t command = 0;
@@ -32,6 +34,8 @@ struct ControlRequest {
   std::function<Task<absl::Status>()> before_write;
   // Must succeed for a read or a sync of `file`: it fails once a lock was lost.
   std::function<absl::Status()> check_locks;
+  // Tells `redfs top` of a transfer on `file`, in the caller's name.
+  std::function<void(Direction, uint64_t bytes)> note_transfer;
   bool sync = false;  // Every write must be committed: O_SYNC, O_DSYNC or a sync mount.
 };
 

@@ -107,6 +107,12 @@ const InodeFacts* InodeCache::Facts(InodeId inode) const {
   return found != entries_.end() && found->second.facts ? &*found->second.facts : nullptr;
 }
 
+std::optional<std::pair<InodeId, std::string>> InodeCache::NameOf(InodeId inode) const {
+  const auto found = entries_.find(inode);
+  if (found == entries_.end() || found->second.names.empty()) return std::nullopt;
+  return found->second.names.back();
+}
+
 const std::string* InodeCache::SmallLayout(InodeId inode) const {
   const auto found = entries_.find(inode);
   if (found == entries_.end() || !found->second.content) return nullptr;

@@ -45,6 +45,7 @@ class InodeCache {
   // The rest of a small directory, if all of it is here.
   std::optional<DirectoryPage> List(InodeId directory, uint64_t cookie, Duration trust);
   const InodeFacts* Facts(InodeId inode) const;
+  std::optional<std::pair<InodeId, std::string>> NameOf(InodeId inode) const;
   // A serialized wire::Content with the file's whole layout.
   const std::string* SmallLayout(InodeId inode) const;
 

@@ -15,6 +15,8 @@ using std::chrono::milliseconds;
 
 Counter calls("meta_client_calls_total");                        // That a caller waits for.
 Counter background_calls("meta_client_background_calls_total");  // Renewals and returns.
+Histogram call_latency("meta_client_call_seconds");
+Gauge is_attached("meta_client_attached");
 
 constexpr int kRenewalsPerLease = 4;
 constexpr Duration kShortestPause = milliseconds(10);
@@ -76,6 +78,8 @@ Task<absl::StatusOr<std::string>> Lease::Exchange(MethodId method,
                                                   const google::protobuf::MessageLite& request,
                                                   const CallOptions& options) {
   ++calls_;
+  std::optional<Histogram::Timer> timer;
+  if (options.interrupted == nullptr) timer.emplace(call_latency);  // A lock may take any time.
   absl::StatusOr<std::string> reply = co_await SendUntilAnswered(method, request, options);
   if (--calls_ == 0 && stopped_) changed_.NotifyAll();
   co_return reply;
@@ -139,6 +143,7 @@ void Lease::OnClosed(Connection& connection) {
 
 void Lease::Disconnect() {
   attached_ = false;
+  is_attached.Set(0);
   if (const std::shared_ptr<Connection> connection = std::exchange(connection_, nullptr)) {
     connection->Close();
   }
@@ -237,6 +242,7 @@ Task<absl::Status> Lease::AttachOn(std::shared_ptr<Connection> connection) {
     length_ = milliseconds(reply.lease_ms());
     expires_at_ = sent_at + length_;
     attached_ = true;
+    is_attached.Set(1);
     changed_.NotifyAll();
     co_return absl::OkStatus();
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/metrics.h"
 #include "meta_client/held_delegations.h"
 #include "meta_client/held_locks.h"
 #include "meta_client/kernel_recalls.h"
@@ -11,6 +12,10 @@
 
 namespace redfs::meta_client {
 namespace {
+
+// Of names and attributes.
+Counter cache_hits("meta_client_cache_hits_total");
+Counter cache_misses("meta_client_cache_misses_total");
 
 constexpr Duration kMaxKernelTrust = std::chrono::seconds(1);
 
@@ -45,21 +50,34 @@ class Client final : public MetaClient, private Tenant {
     CO_RETURN_IF_ERROR(CheckName(name));
     if (const std::optional<Duration> trust = Trust()) {
       const std::optional<InodeId> inode = cache_.Resolve(directory, name);
-      if (inode == InodeId{}) co_return no_such_name_;
+      if (inode == InodeId{}) {
+        cache_hits.Add();
+        co_return no_such_name_;
+      }
       if (std::optional<InodeView> view = inode ? cache_.View(*inode, *trust) : std::nullopt) {
+        cache_hits.Add();
         view->name_valid_for = view->attributes_valid_for;
         co_return *view;
       }
     }
+    cache_misses.Add();
     co_return co_await AskForName(directory, name);
   }
 
   Task<absl::StatusOr<InodeView>> GetAttributes(InodeId inode) override {
     if (const std::optional<Duration> trust = Trust()) {
-      if (const std::optional<InodeView> view = cache_.View(inode, *trust)) co_return *view;
+      if (const std::optional<InodeView> view = cache_.View(inode, *trust)) {
+        cache_hits.Add();
+        co_return *view;
+      }
     }
+    cache_misses.Add();
     CO_ASSIGN_OR_RETURN(const wire::Inode reply, co_await AskForInode(inode));
     co_return ViewOfReply(reply, InodeId{}, {});
+  }
+
+  std::optional<std::pair<InodeId, std::string>> CachedName(InodeId inode) const override {
+    return cache_.NameOf(inode);
   }
 
   Task<absl::StatusOr<InodeView>> SetAttributes(InodeId inode, AttributeChange change) override {

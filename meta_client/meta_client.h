@@ -124,6 +124,9 @@ class MetaClient {
   virtual Task<absl::Status> Rename(RenameRequest request) = 0;
   virtual Task<absl::StatusOr<std::string>> ReadLink(InodeId inode) = 0;
 
+  // A directory and a name in it that led to the inode, if one is cached. For display only.
+  virtual std::optional<std::pair<InodeId, std::string>> CachedName(InodeId inode) const = 0;
+
   // Entries after `cookie`, without "." and "..". A cookie under 3 starts the listing.
   virtual Task<absl::StatusOr<DirectoryPage>> ReadDirectory(InodeId directory, uint64_t cookie) = 0;
 

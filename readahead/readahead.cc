@@ -8,6 +8,8 @@ namespace redfs {
 namespace {
 
 Counter prefetched_bytes("readahead_prefetched_bytes_total");
+Counter hits("readahead_hits_total");  // Reads that had nothing more to fetch.
+Counter misses("readahead_misses_total");
 Counter wasted_bytes("readahead_wasted_bytes_total");
 
 constexpr Duration kIdleLimit = std::chrono::seconds(30);
@@ -44,6 +46,7 @@ Task<absl::StatusOr<BufferList>> Readahead::Read(ByteRange range, uint64_t file_
     gaps = Gaps(cover);
   }
   if (scope_.stopping()) co_return absl::CancelledError("the file has been closed");
+  (gaps.empty() ? hits : misses).Add();
   std::vector<SlicePtr> added;
   added.reserve(gaps.size());
   for (const ByteRange& gap : gaps) {

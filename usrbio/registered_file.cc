@@ -35,6 +35,7 @@ RegisteredFile::RegisteredFile(FileSystem& file_system, PageCache& page_cache,
       handle_(request.file),
       before_write_(request.before_write),
       check_locks_(request.check_locks),
+      note_transfer_(request.note_transfer),
       writes_through_(request.sync) {}
 
 Task<absl::StatusOr<size_t>> RegisteredFile::Read(const Submission& request,

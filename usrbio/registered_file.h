@@ -31,6 +31,8 @@ class RegisteredFile {
   // Whether the file was opened so that each write must be followed by Sync().
   bool writes_through() const { return writes_through_; }
 
+  void NoteTransfer(Direction direction, uint64_t bytes) const { note_transfer_(direction, bytes); }
+
   // ENODATA if the range, which is within the file, includes a hole.
   Task<absl::Status> CheckNoHole(uint64_t offset, uint64_t length);
 
@@ -51,6 +53,7 @@ class RegisteredFile {
   std::shared_ptr<FileHandle> handle_;
   std::function<Task<absl::Status>()> before_write_;
   std::function<absl::Status()> check_locks_;
+  std::function<void(Direction, uint64_t)> note_transfer_;
   bool writes_through_;
   Mutex write_order_;
 };

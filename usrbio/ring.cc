@@ -35,6 +35,8 @@ Counter requests("usrbio_requests_total");
 Counter read_bytes("usrbio_read_bytes_total");
 Counter written_bytes("usrbio_written_bytes_total");
 Counter job_wakeups("usrbio_job_wakeups_total");
+Histogram read_latency("usrbio_read_seconds");
+Histogram write_latency("usrbio_write_seconds");
 
 uint64_t WeightOf(const Submission& request) { return std::min(request.length, kBytesPerRequest); }
 
@@ -141,12 +143,15 @@ Task<absl::StatusOr<size_t>> Ring::Execute(const Submission& request) {
   const std::shared_ptr<const SharedMemory> memory = found_buffer->second.memory;
   if (!IsValidTransfer(request, memory->size())) co_return ErrnoError(EINVAL);
 
-  if (request.operation == Operation::kWrite) {
+  const bool writes = request.operation == Operation::kWrite;
+  const Histogram::Timer timer(writes ? write_latency : read_latency);
+  if (writes) {
     CO_RETURN_IF_ERROR(co_await file->Write(request, *memory));
     if ((flags_ & kWriteThrough) != 0 || file->writes_through()) {
       CO_RETURN_IF_ERROR(co_await file->Sync());
     }
     written_bytes.Add(request.length);
+    file->NoteTransfer(Direction::kWrite, request.length);
     co_return request.length;
   }
   CO_ASSIGN_OR_RETURN(const size_t count, co_await file->Read(request, *memory));
@@ -154,6 +159,7 @@ Task<absl::StatusOr<size_t>> Ring::Execute(const Submission& request) {
     CO_RETURN_IF_ERROR(co_await file->CheckNoHole(request.file_offset, count));
   }
   read_bytes.Add(count);
+  file->NoteTransfer(Direction::kRead, count);
   co_return count;
 }
 
