@@ -28,6 +28,8 @@ absl_dep = [
 ]
 fmt_dep = dependency('fmt')
 isal_dep = dependency('libisal')
+numa_dep = dependency('numa')
+nvme_dep = cpp.find_library('nvme')  # Its pkg-config file asks for json-c, which it does not need.
 openssl_dep = dependency('openssl')
 protobuf_dep = dependency('protobuf-lite')
 spdlog_dep = dependency('spdlog')

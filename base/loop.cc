@@ -12,7 +12,10 @@ namespace redfs {
 namespace {
 
 constexpr unsigned kSubmissionEntries = 512;
-constexpr unsigned kCompletionEntries = 4096;
+constexpr unsigned kCompletionEntries = 2048;  // The kernel keeps any more until there is room.
+
+// The most that the kernel registers as one buffer.
+constexpr size_t kRegisteredPieceBytes = kGiB;
 
 thread_local Loop* current_loop = nullptr;
 
@@ -95,6 +98,7 @@ absl::StatusOr<std::unique_ptr<Loop>> Loop::Create() {
   io_uring_params params{};
   params.flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_SUBMIT_ALL |
                  IORING_SETUP_CQSIZE;
+  params.flags |= IORING_SETUP_SQE128 | IORING_SETUP_CQE32;  // NVMe commands need the room.
   params.cq_entries = kCompletionEntries;
   auto ring = std::make_unique<io_uring>();
   const int result = io_uring_queue_init_params(kSubmissionEntries, ring.get(), &params);
@@ -142,6 +146,33 @@ io_uring_sqe* Loop::NewSubmission(IoCompletion* completion) {
   }
   io_uring_sqe_set_data(entry, completion);
   return entry;
+}
+
+absl::Status Loop::RegisterMemory(std::span<char> region) {
+  std::vector<iovec> pieces;
+  for (size_t done = 0; done < region.size(); done += kRegisteredPieceBytes) {
+    pieces.push_back({&region[done], std::min(region.size() - done, kRegisteredPieceBytes)});
+  }
+  const int result = io_uring_register_buffers(ring_.get(), pieces.data(), pieces.size());
+  if (result < 0) return ErrnoError(-result, "cannot register memory with io_uring");
+  registered_ = region;
+  return absl::OkStatus();
+}
+
+void Loop::UnregisterMemory() {
+  registered_ = {};
+  io_uring_unregister_buffers(ring_.get());
+}
+
+std::optional<uint16_t> Loop::RegisteredIndexOf(std::span<const char> bytes) const {
+  // For bytes below the region, this wraps around to far beyond it.
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(registered_.data());
+  if (offset >= registered_.size()) return std::nullopt;
+  const size_t index = offset / kRegisteredPieceBytes;
+  const size_t end = std::min(registered_.size(), (index + 1) * kRegisteredPieceBytes);
+  if (offset + bytes.size() > end) return std::nullopt;
+  return index;
 }
 
 void Loop::RunToEnd(Task<> task) {

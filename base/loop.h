@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -72,6 +73,13 @@ class Loop {
   // the end of the turn. With a null `completion` the result is dropped.
   io_uring_sqe* NewSubmission(IoCompletion* completion);
 
+  // Pins `region` once, so that IO to it need not each time. A loop has at most one such region,
+  // whose pages must not be replaced. The locked-memory limit is the usual cause of failure.
+  absl::Status RegisterMemory(std::span<char> region);
+  void UnregisterMemory();
+  // The buffer index for io_uring's fixed operations, if the bytes are registered.
+  std::optional<uint16_t> RegisteredIndexOf(std::span<const char> bytes) const;
+
   // The time at which this turn began.
   Instant now() const { return now_; }
 
@@ -94,6 +102,7 @@ class Loop {
 
   std::unique_ptr<io_uring> ring_;
   std::unique_ptr<Wakeup> wakeup_;
+  std::span<char> registered_;
   Instant now_ = Clock::now();
   std::vector<std::coroutine_handle<>> ready_;
   std::vector<std::coroutine_handle<>> resuming_;

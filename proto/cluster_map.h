@@ -13,7 +13,8 @@ namespace redfs {
 struct DeviceInfo {
   DeviceId id{};
   std::string node;     // The name of the data node that serves it.
-  std::string address;  // That node's HOST:PORT.
+  uint32_t lane = 0;    // Which of that node's network threads is nearest to it.
+  std::string address;  // That thread's HOST:PORT.
   std::vector<std::string> rdma_addresses;
   std::string failure_domain;
   std::string device_class;

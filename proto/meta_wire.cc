@@ -175,11 +175,14 @@ ClusterMap FromWire(const wire::ClusterMap& message) {
   for (const wire::NodeStatus& status : message.nodes()) {
     const wire::NodeRecord& node = status.node();
     for (const wire::Device& device : node.devices()) {
+      const wire::Lane& lane = device.lane();
+      const auto& rdma = device.has_lane() ? lane.rdma_addresses() : node.rdma_addresses();
       map.devices.push_back(
           {.id = DeviceId{device.id()},
            .node = node.name(),
-           .address = node.address(),
-           .rdma_addresses = {node.rdma_addresses().begin(), node.rdma_addresses().end()},
+           .lane = lane.number(),
+           .address = device.has_lane() ? lane.address() : node.address(),
+           .rdma_addresses = {rdma.begin(), rdma.end()},
            .failure_domain = node.failure_domain(),
            .device_class = device.device_class(),
            .capacity_bytes = device.capacity_bytes(),

@@ -54,7 +54,7 @@ Task<> NodeDirectory::Fetch() {
     map_asked_at_ = asked_at;
     node_of_device_.clear();
     for (const DeviceInfo& device : map_.devices) {
-      Node& node = nodes_[device.node];
+      Node& node = nodes_[fmt::format("{}/{}", device.node, device.lane)];  // A connection each.
       // A node that has restarted deserves a fresh start.
       if (node.address != device.address || (device.up && !node.up)) node.failure = {};
       if (node.address != device.address) node.quarantined_until = {};

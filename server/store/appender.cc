@@ -81,6 +81,21 @@ struct Appender::Pending {
   // The body as whole pages. Valid once the append is placed.
   std::span<char> body() const { return {append.payload.data(), split.body_pages() * kPageBytes}; }
 
+  PageOwner OwnerOf(uint64_t page) const { return {append.shard, page, append.lifetime}; }
+
+  // Calls `visit` with each piece of the body.
+  template <typename Visit>
+  void ForEachPiece(Visit visit) const {
+    const DeviceIo whole{0, body(), OwnerOf(split.body_page)};
+    uint64_t done = 0;
+    for (const Extent& extent : extents) {
+      DeviceIo piece = whole.Part(done, extent.pages);
+      piece.page = extent.first;
+      visit(piece);
+      done += extent.pages;
+    }
+  }
+
   Append& append;
   Split split;
   Shard& shard;
@@ -213,11 +228,7 @@ Task<> Appender::Complete(Transaction transaction) {
   std::vector<DeviceIo> pieces;
   for (const Pending* pending : transaction.appends) {
     if (transaction.defer_bodies) break;
-    std::span<char> body = pending->body();
-    for (const Extent& extent : pending->extents) {
-      pieces.push_back({extent.first, body.first(extent.pages * kPageBytes)});
-      body = body.subspan(extent.pages * kPageBytes);
-    }
+    pending->ForEachPiece([&](const DeviceIo& piece) { pieces.push_back(piece); });
   }
   absl::Status status;
   if (!pieces.empty()) {
@@ -276,20 +287,20 @@ void Appender::Record(const Pending& pending, bool defer_body, IndexBatch& batch
   }
 
   if (!pending.head.empty()) {
-    parts_.deferred.Put(record.extents.back().end() - 1, pending.head, batch);
+    parts_.deferred.Put(record.extents.back().end() - 1, pending.head,
+                        pending.OwnerOf(split.first_page), batch);
   }
-  const char* body = pending.body().data();
-  for (const Extent& extent : pending.extents) {
-    record.AddExtent(extent);
-    if (!defer_body) continue;
+  pending.ForEachPiece([&](const DeviceIo& piece) {
+    record.AddExtent({piece.page, piece.pages()});
+    if (!defer_body) return;
     // A copy, so that pages that wait for their write-back hold none of the network's memory.
-    const Buffer images = AllocatePages(extent.pages);
-    std::memcpy(images.data(), body, images.size());
-    body += images.size();
-    for (uint64_t i = 0; i < extent.pages; ++i) {
-      parts_.deferred.Put(extent.first + i, images.Slice(i * kPageBytes, kPageBytes), batch);
+    const Buffer images = AllocatePages(piece.pages());
+    std::ranges::copy(piece.bytes, images.data());
+    for (uint64_t i = 0; i < piece.pages(); ++i) {
+      parts_.deferred.Put(piece.page + i, images.Slice(i * kPageBytes, kPageBytes),
+                          piece.owner.After(i), batch);
     }
-  }
+  });
   deferred_bytes.Add(split.head_bytes);
   (defer_body ? deferred_bytes : direct_bytes).Add(split.body_bytes);
 
@@ -339,7 +350,8 @@ Task<absl::Status> Appender::CheckRepeat(const Pending& pending) {
 Task<absl::StatusOr<std::string>> Appender::ReadPartialPage(const Shard& shard, uint64_t end) {
   const Buffer page = AllocatePages(1);
   Extents extents = shard.record.Locate(end / kPageBytes, 1);
-  CO_RETURN_IF_ERROR(co_await parts_.deferred.Read(std::move(extents), page.span()));
+  const PageOwner owner{shard.id, end / kPageBytes};
+  CO_RETURN_IF_ERROR(co_await parts_.deferred.Read(std::move(extents), owner, page.span()));
   co_return std::string(page.data(), end % kPageBytes);
 }
 

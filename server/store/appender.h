@@ -34,6 +34,7 @@ struct Append {
   InodeId inode{};
   MountId writer{};
   bool patient = false;  // No program waits for it.
+  Lifetime lifetime = Lifetime::kLong;
 };
 
 // Belongs to one loop.

@@ -11,7 +11,7 @@
 #include "base/directories.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "server/store/file_device.h"
+#include "server/store/drive.h"
 #include "server/store/format.h"
 
 namespace redfs::store {
@@ -25,7 +25,7 @@ constexpr const char* kLabelFile = "LABEL";
 using IndexDirectories = std::map<DeviceId, std::string>;
 
 struct Candidate {
-  std::unique_ptr<FileDevice> device;
+  std::unique_ptr<Drive> device;
   std::optional<DeviceId> id;  // None if it is blank.
   std::string index_directory;
 };
@@ -103,7 +103,7 @@ absl::Status LabelIndex(const std::string& directory, const Label& label) {
 }
 
 // The device's label comes last, so a device that has one has an index too.
-Task<absl::StatusOr<AttachedDevice>> Format(std::unique_ptr<FileDevice> device,
+Task<absl::StatusOr<AttachedDevice>> Format(std::unique_ptr<Drive> device,
                                             const StoreOptions& options, uint64_t memory_bytes) {
   const Label label{options.cluster, DeviceId{RandomId()}};
   const std::string directory =
@@ -116,7 +116,7 @@ Task<absl::StatusOr<AttachedDevice>> Format(std::unique_ptr<FileDevice> device,
   const Buffer page = AllocatePages(1);
   std::ranges::fill(page.span(), 0);
   std::ranges::copy(label.Encode(Label::Kind::kDevice), page.data());
-  const DeviceIo piece{0, page.span()};
+  const DeviceIo piece{0, page.span(), kLabelOwner};
   CO_RETURN_IF_ERROR(co_await device->Write(std::span(&piece, 1)));
   CO_RETURN_IF_ERROR(device->Flush());
   CO_RETURN_IF_ERROR(SyncParentOf(device->path()));
@@ -134,7 +134,7 @@ Task<absl::StatusOr<std::vector<AttachedDevice>>> AttachDevices(const StoreOptio
   std::vector<Candidate> candidates;
   for (const DeviceOptions& device : options.devices) {
     Candidate& candidate = candidates.emplace_back();
-    CO_ASSIGN_OR_RETURN(candidate.device, FileDevice::Open(device.path, device.capacity_bytes));
+    CO_ASSIGN_OR_RETURN(candidate.device, OpenDrive(device.path, device.capacity_bytes));
     CO_RETURN_IF_ERROR(Annotate(Identify(candidate, options, indexes),
                                 fmt::format("cannot use device {}", device.path)));
   }

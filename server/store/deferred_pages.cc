@@ -19,21 +19,23 @@ absl::Status DeferredPages::Replay(Index& index) {
   RETURN_IF_ERROR(index.Scan(kDeferredKeyPrefix, [&](std::string_view key, std::string_view value) {
     const absl::StatusOr<uint64_t> page = DecodeDeferredKey(key);
     if (!page.ok()) return page.status();
-    if (value.size() != kPageBytes || *page < kFirstDataPage || *page >= device_.capacity_pages()) {
-      return DamagedIndexError("a deferred page has the wrong size or place");
+    if (*page < kFirstDataPage || *page >= device_.capacity_pages()) {
+      return DamagedIndexError("a deferred page lies outside the device");
     }
+    const absl::StatusOr<PageOwner> owner = DecodeDeferredOwner(value);
+    if (!owner.ok()) return owner.status();
     const Buffer image = AllocatePages(1);
-    std::ranges::copy(value, image.data());
-    images_[*page] = {image};
+    value.copy(image.data(), kPageBytes);
+    images_[*page] = {image, *owner};
     return absl::OkStatus();
   }));
   StartWriter();
   return absl::OkStatus();
 }
 
-void DeferredPages::Put(uint64_t page, Buffer image, IndexBatch& batch) {
-  batch.push_back({DeferredKey(page), std::string(image.view())});
-  images_[page] = {std::move(image), committer_.next_number()};
+void DeferredPages::Put(uint64_t page, Buffer image, const PageOwner& owner, IndexBatch& batch) {
+  batch.push_back({DeferredKey(page), EncodeDeferredPage(image.view(), owner)});
+  images_[page] = {std::move(image), owner, committer_.next_number()};
   StartWriter();
   if (IsBatchFull()) wake_writer_.NotifyAll();
 }
@@ -46,7 +48,7 @@ void DeferredPages::Drop(Extent extent, IndexBatch& batch) {
   }
 }
 
-Task<absl::Status> DeferredPages::Read(Extents extents, std::span<char> bytes) {
+Task<absl::Status> DeferredPages::Read(Extents extents, PageOwner owner, std::span<char> bytes) {
   absl::InlinedVector<DeviceIo, 2> pieces;
   for (const Extent& extent : extents) {
     auto image = images_.lower_bound(extent.first);
@@ -57,9 +59,10 @@ Task<absl::Status> DeferredPages::Read(Extents extents, std::span<char> bytes) {
         std::ranges::copy((image++)->second.bytes.view(), bytes.data());
       } else {
         pages = std::min(next_image, extent.end()) - page;
-        pieces.push_back({page, bytes.first(pages * kPageBytes)});
+        pieces.push_back({page, bytes.first(pages * kPageBytes), owner});
       }
       page += pages;
+      owner = owner.After(pages);
       bytes = bytes.subspan(pages * kPageBytes);
     }
   }
@@ -104,7 +107,7 @@ Task<absl::Status> DeferredPages::WriteBack() {
   std::vector<Image> written;
   for (const auto& [page, image] : images_) {
     if (!committer_.IsDurable(image.commit)) continue;
-    pieces.push_back({page, image.bytes.span()});
+    pieces.push_back({page, image.bytes.span(), image.owner});
     written.push_back(image);
   }
   CO_RETURN_IF_ERROR(co_await device_.Write(pieces));

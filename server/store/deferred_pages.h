@@ -24,11 +24,11 @@ class DeferredPages {
   absl::Status Replay(Index& index);
 
   // These add their part to `batch`, which must be committed before the caller suspends.
-  void Put(uint64_t page, Buffer image, IndexBatch& batch);
+  void Put(uint64_t page, Buffer image, const PageOwner& owner, IndexBatch& batch);
   void Drop(Extent extent, IndexBatch& batch);
 
-  // Reads from the device, or from the images where there are some.
-  Task<absl::Status> Read(Extents extents, std::span<char> bytes);
+  // Reads from the device, or from the images where there are some. `owner` is the first page's.
+  Task<absl::Status> Read(Extents extents, PageOwner owner, std::span<char> bytes);
 
   // The throttle: waits while the images exceed their budget. Fails if they cannot be written.
   Task<absl::Status> AwaitRoom();
@@ -42,6 +42,7 @@ class DeferredPages {
  private:
   struct Image {
     Buffer bytes;
+    PageOwner owner;
     uint64_t commit = 0;  // The number of the one that makes it durable.
   };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "absl/container/inlined_vector.h"
@@ -9,6 +10,7 @@
 #include "base/status.h"
 #include "base/task.h"
 #include "base/units.h"
+#include "proto/ids.h"
 
 namespace redfs::store {
 
@@ -24,10 +26,31 @@ struct Extent {
 
 using Extents = absl::InlinedVector<Extent, 2>;
 
-// Whole pages of page-aligned memory, and the device page at which they start.
+// How long bytes are expected to stay. The numbers are wire::Lifetime's, and are stored.
+enum class Lifetime : uint8_t { kLong, kDays, kHours, kMinutes };
+inline constexpr size_t kLifetimes = 4;
+
+// Whose a page is. A drive that can stores this with the page, and places it by its lifetime.
+struct PageOwner {
+  ShardId shard;
+  uint64_t page = 0;  // Its number in the shard.
+  Lifetime lifetime = Lifetime::kLong;
+
+  PageOwner After(uint64_t pages) const { return {shard, page + pages, lifetime}; }
+};
+
+enum class IoDirection : uint8_t { kRead, kWrite };
+
+// Whole pages of page-aligned memory, which follow each other on the device and in one shard.
 struct DeviceIo {
-  uint64_t page = 0;
+  uint64_t page = 0;  // The first one's place on the device.
   std::span<char> bytes;
+  PageOwner owner;  // The first one's.
+
+  uint64_t pages() const { return bytes.size() / kPageBytes; }
+  DeviceIo Part(uint64_t first, uint64_t count) const {
+    return {page + first, bytes.subspan(first * kPageBytes, count * kPageBytes), owner.After(first)};
+  }
 };
 
 // Belongs to one loop, but for Flush(). A lack of space on the host is NoSpaceError().
@@ -59,5 +82,8 @@ absl::Status NoSpaceError(const std::string& message);
 
 // Page-aligned, uninitialised memory from the heap. The caller bounds how much it takes.
 Buffer AllocatePages(size_t pages);
+
+// Loop::RegisteredIndexOf() for an operation that is about to be submitted, which it counts.
+std::optional<uint16_t> RegisteredIndexOf(std::span<char> bytes);
 
 }  // namespace redfs::store

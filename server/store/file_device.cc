@@ -3,24 +3,21 @@
 #include <fcntl.h>
 #include <liburing.h>
 #include <linux/fs.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/sysmacros.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
-#include <new>
 
 #include "absl/container/fixed_array.h"
 #include "base/metrics.h"
 
 namespace redfs::store {
 namespace {
-
-constexpr uint64_t kMinCapacityBytes = 2 * kMiB;
 
 // A file stops growing while its host still has this much room, which the index may need.
 constexpr uint64_t kHostHeadroomBytes = 64 * kMiB;
@@ -36,37 +33,23 @@ struct Operation {
   size_t bytes = 0;
 };
 
-absl::Status InUseError(const std::string& path) {
-  return absl::FailedPreconditionError(fmt::format(
-      "device {} is in use; stop the data node that serves it, or unmount it, first", path));
-}
-
-absl::StatusOr<Fd> OpenExclusively(const std::string& path, bool block) {
-  Fd fd(open(path.c_str(), O_RDWR | O_DIRECT | O_CLOEXEC | (block ? O_EXCL : O_CREAT), 0600));
-  if (!fd.valid()) {
-    if (errno == EBUSY) return InUseError(path);
-    if (errno != EINVAL) return ErrnoError(errno, fmt::format("cannot open device {}", path));
-    return absl::FailedPreconditionError(fmt::format(
-        "device {} does not support O_DIRECT; put it on a file system such as ext4 or XFS", path));
+void PrepareTransfer(io_uring_sqe* entry, bool write, int fd, std::span<const iovec> vectors,
+                     uint64_t offset) {
+  if (vectors.size() > 1) {
+    io_uring_prep_rw(write ? IORING_OP_WRITEV : IORING_OP_READV, entry, fd, vectors.data(),
+                     vectors.size(), offset);
+    return;
   }
-  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
-  if (errno == EWOULDBLOCK) return InUseError(path);
-  return ErrnoError(errno, fmt::format("cannot lock device {}", path));
+  const std::span bytes(static_cast<char*>(vectors[0].iov_base), vectors[0].iov_len);
+  io_uring_prep_rw(write ? IORING_OP_WRITE : IORING_OP_READ, entry, fd, bytes.data(), bytes.size(),
+                   offset);
+  if (const std::optional<uint16_t> index = RegisteredIndexOf(bytes)) {
+    entry->opcode = write ? IORING_OP_WRITE_FIXED : IORING_OP_READ_FIXED;
+    entry->buf_index = *index;
+  }
 }
 
 }  // namespace
-
-absl::Status NoSpaceError(const std::string& message) {
-  return WithErrno(absl::ResourceExhaustedError(message), ENOSPC);
-}
-
-Buffer AllocatePages(size_t pages) {
-  static constexpr std::align_val_t kAlignment{kPageBytes};
-  const size_t size = pages * kPageBytes;
-  return {std::shared_ptr<char>(static_cast<char*>(operator new(size, kAlignment)),
-                                [](char* data) { operator delete(data, kAlignment); }),
-          size};
-}
 
 absl::StatusOr<std::unique_ptr<FileDevice>> FileDevice::Open(const std::string& path,
                                                              uint64_t capacity_bytes) {
@@ -85,11 +68,8 @@ absl::StatusOr<std::unique_ptr<FileDevice>> FileDevice::Open(const std::string& 
   const off_t end = lseek(fd.get(), 0, SEEK_END);
   if (end < 0) return ErrnoError(errno, fmt::format("cannot find the size of device {}", path));
   const auto size_bytes = static_cast<uint64_t>(end);
-  if (capacity_bytes == 0) capacity_bytes = std::max(size_bytes, kMinCapacityBytes);
-  if (block && capacity_bytes > size_bytes) {
-    return absl::InvalidArgumentError(
-        fmt::format("device {} has {} bytes, not {}; lower its capacity or use a larger device",
-                    path, size_bytes, capacity_bytes));
+  if (block) {
+    ASSIGN_OR_RETURN(capacity_bytes, CapacityWithin(path, size_bytes, capacity_bytes));
   }
   return std::unique_ptr<FileDevice>(
       new FileDevice(path, std::move(fd), block, size_bytes, capacity_bytes));
@@ -97,11 +77,18 @@ absl::StatusOr<std::unique_ptr<FileDevice>> FileDevice::Open(const std::string& 
 
 FileDevice::FileDevice(std::string path, Fd fd, bool block, uint64_t size_bytes,
                        uint64_t capacity_bytes)
-    : path_(std::move(path)),
+    : Drive(std::move(path)),
       fd_(std::move(fd)),
       block_(block),
       size_bytes_(size_bytes),
       capacity_bytes_(capacity_bytes) {}
+
+std::optional<int> FileDevice::numa_node() const {
+  struct stat info{};
+  if (fstat(fd_.get(), &info) != 0) return std::nullopt;
+  const dev_t disk = block_ ? info.st_rdev : info.st_dev;
+  return NumaNodeOf(fmt::format("/sys/dev/block/{}:{}", major(disk), minor(disk)));
+}
 
 absl::StatusOr<std::string> FileDevice::ReadFirstPage() const {
   const Buffer page = AllocatePages(1);
@@ -134,15 +121,15 @@ absl::StatusOr<bool> FileDevice::IsZero(uint64_t begin, uint64_t end) const {
 }
 
 Task<absl::Status> FileDevice::Read(std::span<const DeviceIo> pieces) {
-  return Transfer(Direction::kRead, pieces);
+  return Transfer(IoDirection::kRead, pieces);
 }
 
 Task<absl::Status> FileDevice::Write(std::span<const DeviceIo> pieces) {
-  return Transfer(Direction::kWrite, pieces);
+  return Transfer(IoDirection::kWrite, pieces);
 }
 
-Task<absl::Status> FileDevice::Transfer(Direction direction, std::span<const DeviceIo> pieces) {
-  const bool write = direction == Direction::kWrite;
+Task<absl::Status> FileDevice::Transfer(IoDirection direction, std::span<const DeviceIo> pieces) {
+  const bool write = direction == IoDirection::kWrite;
   absl::FixedArray<iovec, 2> vectors(pieces.size());
   absl::FixedArray<Operation, 2> operations(pieces.size());
   size_t submitted = 0;
@@ -155,8 +142,8 @@ Task<absl::Status> FileDevice::Transfer(Direction direction, std::span<const Dev
       vectors[next] = {pieces[next].bytes.data(), pieces[next].bytes.size()};
       operation.bytes += pieces[next++].bytes.size();
     }
-    io_uring_prep_rw(write ? IORING_OP_WRITEV : IORING_OP_READV, operation.io.Prepare(), fd_.get(),
-                     &vectors[first], next - first, offset);
+    PrepareTransfer(operation.io.Prepare(), write, fd_.get(), {&vectors[first], next - first},
+                    offset);
   }
   device_operations.Add(submitted);
 
@@ -214,7 +201,7 @@ absl::Status FileDevice::Discard(Extent extent) const {
 }
 
 absl::Status FileDevice::Error(int error_number, const char* action) const {
-  const std::string context = fmt::format("cannot {} device {}", action, path_);
+  const std::string context = fmt::format("cannot {} device {}", action, path());
   if (error_number != ENOSPC && error_number != EDQUOT) return ErrnoError(error_number, context);
   return NoSpaceError(context + ": the disk under it is full");
 }

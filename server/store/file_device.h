@@ -6,23 +6,19 @@
 
 #include "base/fd.h"
 #include "base/threads.h"
-#include "server/store/device.h"
+#include "server/store/drive.h"
 
 namespace redfs::store {
 
-class FileDevice final : public Device {
+class FileDevice final : public Drive {
  public:
-  // Creates a missing file, empty, and changes nothing else. Fails if the device is open already,
-  // in any process. For a block device, a capacity of 0 means all of it.
+  // See OpenDrive().
   static absl::StatusOr<std::unique_ptr<FileDevice>> Open(const std::string& path,
                                                           uint64_t capacity_bytes);
 
-  const std::string& path() const { return path_; }
-
-  // These two block. The first page is padded with zeros if the file is shorter.
-  absl::StatusOr<std::string> ReadFirstPage() const;
-  // Whether a file holds nothing but zeros, or a block device's first and last MiB do.
-  absl::StatusOr<bool> IsBlank() const;
+  std::optional<int> numa_node() const override;
+  absl::StatusOr<std::string> ReadFirstPage() const override;
+  absl::StatusOr<bool> IsBlank() const override;
 
   uint64_t capacity_pages() const override { return capacity_bytes_ / kPageBytes; }
   uint64_t backed_pages() const override { return size_bytes_ / kPageBytes; }
@@ -33,17 +29,14 @@ class FileDevice final : public Device {
   Task<absl::Status> Trim(Extent extent) override;
 
  private:
-  enum class Direction : uint8_t { kRead, kWrite };
-
   FileDevice(std::string path, Fd fd, bool block, uint64_t size_bytes, uint64_t capacity_bytes);
 
-  Task<absl::Status> Transfer(Direction direction, std::span<const DeviceIo> pieces);
+  Task<absl::Status> Transfer(IoDirection direction, std::span<const DeviceIo> pieces);
   absl::StatusOr<bool> IsZero(uint64_t begin, uint64_t end) const;
   absl::Status Allocate(Extent extent) const;
   absl::Status Discard(Extent extent) const;
   absl::Status Error(int error_number, const char* action) const;
 
-  std::string path_;
   Fd fd_;
   bool block_;
   uint64_t size_bytes_;  // When it was opened.

@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kLabelBytes = 32;
 constexpr size_t kRecordHeaderBytes = 24;
 constexpr size_t kExtentBytes = 12;
+constexpr size_t kOwnerBytes = 21;
 
 // Numbers are big-endian, so that keys sort by them.
 void Put32(std::string& bytes, uint32_t value) {
@@ -182,6 +183,25 @@ absl::StatusOr<std::vector<uint32_t>> DecodeChecksums(std::string_view bytes, si
   std::vector<uint32_t> checksums(count);
   for (uint32_t& checksum : checksums) checksum = Take32(bytes);
   return checksums;
+}
+
+std::string EncodeDeferredPage(std::string_view page, const PageOwner& owner) {
+  std::string bytes;
+  bytes.reserve(page.size() + kOwnerBytes);
+  bytes.append(page);
+  Put64(bytes, owner.shard.origin);
+  Put64(bytes, owner.shard.serial);
+  Put32(bytes, owner.page);
+  bytes.push_back(static_cast<char>(owner.lifetime));
+  return bytes;
+}
+
+absl::StatusOr<PageOwner> DecodeDeferredOwner(std::string_view value) {
+  if (value.size() != kPageBytes + kOwnerBytes || static_cast<uint8_t>(value.back()) >= kLifetimes) {
+    return DamagedIndexError("a deferred page has the wrong size or lifetime");
+  }
+  value.remove_prefix(kPageBytes);
+  return PageOwner{{Take64(value), Take64(value)}, Take32(value), static_cast<Lifetime>(value[0])};
 }
 
 absl::Status DamagedIndexError(std::string_view what) {

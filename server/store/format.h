@@ -19,6 +19,9 @@ inline constexpr uint32_t kFormatVersion = 1;
 // Page 0 holds the label. The rest of the first MiB is unused, which keeps the data aligned.
 inline constexpr uint64_t kFirstDataPage = kMiB / kPageBytes;
 
+// No shard has such a page.
+inline constexpr PageOwner kLabelOwner = {.page = UINT64_MAX};
+
 // A longer shard is refused.
 inline constexpr uint64_t kMaxShardBytes = kGiB;
 
@@ -69,6 +72,10 @@ absl::StatusOr<uint64_t> DecodeDeferredKey(std::string_view key);
 
 std::string EncodeChecksums(std::span<const uint32_t> checksums);
 absl::StatusOr<std::vector<uint32_t>> DecodeChecksums(std::string_view bytes, size_t count);
+
+// A deferred record's value: a page's bytes, then its owner.
+std::string EncodeDeferredPage(std::string_view page, const PageOwner& owner);
+absl::StatusOr<PageOwner> DecodeDeferredOwner(std::string_view value);
 
 // DataLoss, for an index whose contents make no sense.
 absl::Status DamagedIndexError(std::string_view what);

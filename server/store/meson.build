@@ -5,9 +5,14 @@ store_server_lib = static_library(
   'attach.cc',
   'committer.cc',
   'deferred_pages.cc',
+  'device.cc',
+  'drive.cc',
   'file_device.cc',
   'format.cc',
   'heartbeat.cc',
+  'nvme_device.cc',
+  'nvme_format.cc',
+  'nvme_namespace.cc',
   'rocks_index.cc',
   'shard_cache.cc',
   'shard_store.cc',
@@ -15,7 +20,10 @@ store_server_lib = static_library(
   'store_server.cc',
   'upkeep_check.cc',
   'upkeep_worker.cc',
-  dependencies: [base_dep, ec_dep, proto_dep, rpc_dep, store_client_dep, rocks_dep, uring_dep],
+  dependencies: [
+    base_dep, ec_dep, proto_dep, rpc_dep, store_client_dep, rocks_dep,
+    isal_dep, numa_dep, nvme_dep, uring_dep,
+  ],
 )
 store_server_dep = declare_dependency(
   link_with: store_server_lib,

@@ -60,7 +60,8 @@ Task<absl::StatusOr<ShardBytes>> ShardStore::Read(ShardId id, uint64_t offset, B
   result.checksums.resize(pages);
   for (uint64_t i = 0; i < pages; ++i) result.checksums[i] = shard->DurableChecksum(first_page + i);
   Extents extents = shard->record.Locate(first_page, pages);
-  CO_RETURN_IF_ERROR(co_await deferred_.Read(std::move(extents), buffer.span()));
+  const PageOwner owner{id, first_page};
+  CO_RETURN_IF_ERROR(co_await deferred_.Read(std::move(extents), owner, buffer.span()));
   read_bytes.Add(size);
   co_return result;
 }

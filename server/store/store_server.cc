@@ -98,6 +98,9 @@ class Node final : public StoreServer, private Service {
         .inode = InodeId{call.inode()},
         .writer = MountId{call.writer()},
         .patient = call.patient(),
+        .lifetime = wire::Lifetime_IsValid(call.lifetime())
+                        ? static_cast<store::Lifetime>(call.lifetime())
+                        : store::Lifetime::kLong,
     });
     CO_RETURN_IF_ERROR(co_await append);
     co_return Reply{};
