@@ -16,6 +16,7 @@ struct DeviceInfo {
   uint32_t lane = 0;    // Which of that node's network threads is nearest to it.
   std::string address;  // That thread's HOST:PORT.
   std::vector<std::string> rdma_addresses;
+  std::vector<std::string> node_disks;  // The hardware under all of that node's devices.
   std::string failure_domain;
   std::string device_class;
   uint64_t capacity_bytes = 0;

@@ -176,13 +176,13 @@ ClusterMap FromWire(const wire::ClusterMap& message) {
     const wire::NodeRecord& node = status.node();
     for (const wire::Device& device : node.devices()) {
       const wire::Lane& lane = device.lane();
-      const auto& rdma = device.has_lane() ? lane.rdma_addresses() : node.rdma_addresses();
       map.devices.push_back(
           {.id = DeviceId{device.id()},
            .node = node.name(),
            .lane = lane.number(),
            .address = device.has_lane() ? lane.address() : node.address(),
-           .rdma_addresses = {rdma.begin(), rdma.end()},
+           .rdma_addresses = {node.rdma_addresses().begin(), node.rdma_addresses().end()},
+           .node_disks = {node.disks().begin(), node.disks().end()},
            .failure_domain = node.failure_domain(),
            .device_class = device.device_class(),
            .capacity_bytes = device.capacity_bytes(),

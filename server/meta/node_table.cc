@@ -21,6 +21,7 @@ wire::NodeRecord RecordOf(const wire::Heartbeat& heartbeat) {
   record.set_address(heartbeat.address());
   record.set_failure_domain(heartbeat.failure_domain());
   *record.mutable_rdma_addresses() = heartbeat.rdma_addresses();
+  *record.mutable_disks() = heartbeat.disks();
   for (const wire::DeviceReport& report : heartbeat.devices()) {
     wire::Device& device = *record.add_devices();
     device.set_id(report.id());
