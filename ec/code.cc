@@ -5,11 +5,15 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
 
 namespace redfs {
 namespace {
 
 constexpr size_t kTableBytesPerCoefficient = 32;
+constexpr size_t kMaxCachedCoders = 1024;  // Of at most 10 KiB each.
 
 unsigned char** AsIsal(std::span<char* const> pointers) {
   return reinterpret_cast<unsigned char**>(const_cast<char**>(pointers.data()));
@@ -21,6 +25,16 @@ ColumnCoder ColumnCoder::Encoder(const Geometry& geometry) {
   std::vector<uint32_t> columns(geometry.width());
   std::iota(columns.begin(), columns.end(), 0);
   return {geometry, std::span(columns).first(geometry.k), std::span(columns).last(geometry.m)};
+}
+
+const ColumnCoder& ColumnCoder::For(const Geometry& geometry, std::span<const uint32_t> sources,
+                                    std::span<const uint32_t> targets) {
+  thread_local absl::flat_hash_map<std::string, ColumnCoder> cache;
+  // A row of the matrix depends on k and on its column, but not on m.
+  std::string key(1, static_cast<char>(geometry.k));
+  key.append(sources.begin(), sources.end()).append(targets.begin(), targets.end());
+  if (cache.size() >= kMaxCachedCoders) cache.clear();
+  return cache.try_emplace(std::move(key), geometry, sources, targets).first->second;
 }
 
 ColumnCoder::ColumnCoder(const Geometry& geometry, std::span<const uint32_t> sources,

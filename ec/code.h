@@ -16,6 +16,11 @@ class ColumnCoder {
   // From the data columns to the parity columns.
   static ColumnCoder Encoder(const Geometry& geometry);
 
+  // The same as the constructor's, from a small cache that each thread has. The result stays valid
+  // until the thread's next call.
+  static const ColumnCoder& For(const Geometry& geometry, std::span<const uint32_t> sources,
+                                std::span<const uint32_t> targets);
+
   // REQUIRES: `sources` are k distinct columns.
   ColumnCoder(const Geometry& geometry, std::span<const uint32_t> sources,
               std::span<const uint32_t> targets);

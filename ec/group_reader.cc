@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
+#include <tuple>
 #include <vector>
 
 #include "base/metrics.h"
@@ -22,18 +24,37 @@ void KeepHopeful(absl::Status& kept, const absl::Status& failure) {
   if (kept.ok() || absl::IsUnavailable(failure)) kept = failure;
 }
 
+// What to expect of a read from a device, best first.
+enum class Outlook : uint8_t { kPrompt, kSlow, kSuspect, kFailed };
+
+Outlook OutlookOf(StoreClient& store, DeviceId device) {
+  if (store.IsSuspect(device)) return Outlook::kSuspect;
+  return store.IsSlow(device) ? Outlook::kSlow : Outlook::kPrompt;
+}
+
 Task<absl::Status> ReadRedo(StoreClient& store, const Redo& redo, uint64_t offset,
                             std::span<char> destination) {
   ShardRead read;
   read.Add(offset, destination);
-  std::vector<DeviceId> replicas = redo.replicas;
-  std::ranges::stable_partition(replicas, [&](DeviceId id) { return !store.IsSuspect(id); });
+  std::vector<DeviceId> left = redo.replicas;
+  std::vector<DeviceId> late;
+  const auto outlook = [&](DeviceId device) { return OutlookOf(store, device); };
+  const std::function<bool()> has_alternative = [&] {
+    return std::ranges::count(left, Outlook::kPrompt, outlook) > 0;
+  };
   absl::Status failure;
-  for (const DeviceId device : replicas) {
-    const ShardLocation location{device, redo.shard};
-    const absl::Status status = co_await store.Read(location, read);
+  while (!left.empty() || !late.empty()) {
+    std::vector<DeviceId>& choices = left.empty() ? late : left;
+    const auto best = std::ranges::min_element(choices, {}, outlook);
+    const ShardLocation location{*best, redo.shard};
+    choices.erase(best);
+    const absl::Status status = co_await store.Read(location, read, has_alternative);
     if (status.ok()) co_return status;
-    KeepHopeful(failure, status);
+    if (absl::IsDeadlineExceeded(status)) {
+      late.push_back(location.device);
+    } else {
+      KeepHopeful(failure, status);
+    }
   }
   co_return failure;
 }
@@ -58,24 +79,36 @@ class StripeRead {
   }
 
   Task<absl::Status> Run() {
-    // If whole stripes are wanted and a column is known to be out, rebuilding will fetch the other
-    // columns anyway.
-    const auto data = std::span(columns_).first(group_.geometry.k);
-    const bool whole_stripes = std::ranges::all_of(data, &Column::is_wanted);
-    bool degraded = false;
-    for (uint32_t i = 0; whole_stripes && i < data.size(); ++i) {
-      degraded = degraded || store_.IsSuspect(group_.devices[i]);
+    const uint32_t k = group_.geometry.k;
+    // Columns that are known to be out or slow are rebuilt without being asked.
+    Range all;
+    Range avoided;
+    uint64_t prompt_bytes = 0;
+    for (uint32_t i = 0; i < k; ++i) {
+      Column& column = columns_[i];
+      if (!column.is_wanted()) continue;
+      column.avoided = OutlookOf(i) != Outlook::kPrompt && HasAlternative(i);
+      all.Cover(column.wanted);
+      if (column.avoided) {
+        avoided.Cover(column.wanted);
+      } else {
+        prompt_bytes += column.wanted.length;
+      }
     }
-    if (!degraded) {
+    // The sources of a rebuild hold the other columns too, unless those lie elsewhere in the unit.
+    if (avoided.size() == 0 || prompt_bytes + (k * avoided.size()) < k * all.size()) {
       std::vector<Task<absl::Status>> reads;
-      for (uint32_t i = 0; i < data.size(); ++i) {
-        if (data[i].is_wanted()) reads.push_back(Fetch(i, data[i].wanted));
+      for (uint32_t i = 0; i < k; ++i) {
+        Column& column = columns_[i];
+        if (column.is_wanted() && !column.avoided) reads.push_back(Fetch(i, column.wanted));
       }
       const absl::Status status = co_await AllOf(std::move(reads));
-      if (status.ok()) co_return status;
+      if (status.ok() && avoided.size() == 0) co_return status;
     }
     co_return co_await Rebuild();
   }
+
+  bool met_damage() const { return met_damage_; }
 
  private:
   struct Column {
@@ -83,65 +116,103 @@ class StripeRead {
 
     ShardRead wanted;  // Emptied once it has been delivered.
     ShardRead source;
+    bool avoided = false;
+    bool was_late = false;  // If it is asked again, it is waited for.
     bool failed = false;
   };
 
+  // Offsets in the shards.
+  struct Range {
+    void Cover(const ShardRead& read) {
+      from = std::min(from, read.offset);
+      to = std::max(to, read.end());
+    }
+    uint64_t size() const { return to - std::min(from, to); }
+
+    uint64_t from = UINT64_MAX;
+    uint64_t to = 0;
+  };
+
+  Outlook OutlookOf(uint32_t column) {
+    if (columns_[column].failed) return Outlook::kFailed;
+    const Outlook outlook = redfs::OutlookOf(store_, group_.devices[column]);
+    return columns_[column].was_late ? std::max(outlook, Outlook::kSlow) : outlook;
+  }
+
+  // Whether k other columns promise more than this one has shown.
+  bool HasAlternative(uint32_t column) {
+    const Outlook own = std::max(OutlookOf(column), Outlook::kSlow);
+    uint32_t better = 0;
+    for (uint32_t other = 0; other < columns_.size(); ++other) {
+      if (other != column && OutlookOf(other) < own) ++better;
+    }
+    return better >= group_.geometry.k;
+  }
+
   // Empties `read` if it succeeds.
   Task<absl::Status> Fetch(uint32_t column, ShardRead& read) {
+    const auto has_alternative = [this, column] {
+      return !columns_[column].was_late && HasAlternative(column);
+    };
     absl::Status status;
-    if (read.length > 0) status = co_await store_.Read(group_.Column(column), read);
+    if (read.length > 0)
+      status = co_await store_.Read(group_.Column(column), read, has_alternative);
     if (status.ok()) {
       read = {};
+    } else if (absl::IsDeadlineExceeded(status) && !columns_[column].was_late) {
+      columns_[column].was_late = true;
     } else {
       columns_[column].failed = true;
+      met_damage_ = met_damage_ || absl::IsDataLoss(status);
       KeepHopeful(failure_, status);
     }
     co_return status;
   }
 
   Task<absl::Status> Rebuild() {
-    uint64_t from = UINT64_MAX;
-    uint64_t to = 0;
+    Range range;
     for (const Column& column : columns_) {
-      if (!column.is_wanted()) continue;
-      from = std::min(from, column.wanted.offset);
-      to = std::max(to, column.wanted.end());
+      if (column.is_wanted()) range.Cover(column.wanted);
     }
     const uint32_t k = group_.geometry.k;
-    const Buffer scratch = co_await pool_.Acquire(k * (to - from), MemoryLevel::kReserve);
+    const Buffer scratch = co_await pool_.Acquire(k * range.size(), MemoryLevel::kReserve);
 
-    // Slot i of the scratch gets shard bytes [from, to) of sources[i]. A source that fails is
-    // replaced by the next candidate.
-    std::vector<uint32_t> candidates = CandidatesBestLast(from);
+    // Slot i of the scratch gets that range of the shard of sources[i]. A source that fails or is
+    // late is replaced by the best of the others.
     std::vector<uint32_t> sources(k, kNoColumn);
     while (true) {
       std::vector<Task<absl::Status>> reads;
       for (uint32_t slot = 0; slot < k; ++slot) {
-        if (sources[slot] != kNoColumn && !columns_[sources[slot]].failed) continue;
-        if (candidates.empty()) co_return failure_;
-        sources[slot] = candidates.back();
-        candidates.pop_back();
-        const std::span<char> memory = scratch.span().subspan(slot * (to - from), to - from);
-        reads.push_back(FetchSource(sources[slot], from, memory));
+        if (sources[slot] != kNoColumn) continue;
+        sources[slot] = BestSource(sources, range.from);
+        if (sources[slot] == kNoColumn) co_return failure_;
+        const std::span<char> memory = scratch.span().subspan(slot * range.size(), range.size());
+        reads.push_back(FetchSource(sources[slot], range.from, memory));
       }
       const absl::Status status = co_await AllOf(std::move(reads));
       if (status.ok()) break;
+      for (uint32_t& source : sources) {
+        if (columns_[source].source.length > 0) source = kNoColumn;
+      }
     }
     for (uint32_t column = 0; column < k; ++column) {
-      if (columns_[column].is_wanted()) Deliver(column, sources, scratch, from);
+      if (columns_[column].is_wanted()) Deliver(column, sources, scratch, range.from);
     }
     co_return absl::OkStatus();
   }
 
-  std::vector<uint32_t> CandidatesBestLast(uint64_t from) {
-    std::vector<uint32_t> candidates;
-    for (auto column = static_cast<uint32_t>(columns_.size()); column-- > 0;) {
-      if (!columns_[column].failed) candidates.push_back(column);
+  // Data columns come before parity, since they need no decoding.
+  uint32_t BestSource(const std::vector<uint32_t>& taken, uint64_t from) {
+    uint32_t best = kNoColumn;
+    Outlook best_outlook = Outlook::kFailed;
+    for (uint32_t column = 0; column < columns_.size(); ++column) {
+      if (std::ranges::count(taken, column) > 0) continue;
+      const Outlook outlook =
+          group_.ColumnBytes(column) > from ? OutlookOf(column) : Outlook::kPrompt;
+      if (outlook == Outlook::kPrompt) return column;
+      if (outlook < best_outlook) std::tie(best, best_outlook) = std::pair(column, outlook);
     }
-    std::ranges::stable_partition(candidates, [&](uint32_t column) {
-      return group_.ColumnBytes(column) > from && store_.IsSuspect(group_.devices[column]);
-    });
-    return candidates;
+    return best;
   }
 
   // The data of a short stripe was encoded as if it were padded with zeros.
@@ -149,6 +220,7 @@ class StripeRead {
     const uint64_t stored =
         std::clamp(group_.ColumnBytes(column), from, from + memory.size()) - from;
     std::ranges::fill(memory.subspan(stored), 0);
+    columns_[column].source = {};
     columns_[column].source.Add(from, memory.first(stored));
     return Fetch(column, columns_[column].source);
   }
@@ -162,7 +234,7 @@ class StripeRead {
           scratch.data() + (slot * (scratch.size() / inputs.size())) + (wanted.offset - from);
     }
     const size_t own_slot = std::ranges::find(sources, column) - sources.begin();
-    const ColumnCoder decoder(group_.geometry, sources, {&column, 1});
+    const ColumnCoder& decoder = ColumnCoder::For(group_.geometry, sources, {&column, 1});
     for (const std::span<char> destination : wanted.destinations) {
       char* output = destination.data();
       if (own_slot < sources.size()) {
@@ -182,12 +254,22 @@ class StripeRead {
   const Group& group_;
   std::vector<Column> columns_;
   absl::Status failure_;
+  bool met_damage_ = false;
 };
 
 Task<absl::Status> ReadStripes(StoreClient& store, BufferPool& pool, const Group& group,
                                uint64_t position, std::span<char> destination) {
   StripeRead read(store, pool, group, position, destination);
-  co_return co_await read.Run();
+  const absl::Status status = co_await read.Run();
+  const uint64_t first_page = position / kPageBytes;
+  const uint64_t pages = DivideUp(position + destination.size(), kPageBytes) - first_page;
+  if (status.ok() || !read.met_damage() || pages == 1) co_return status;
+  // A bad page fails its whole request. More than m shards may each have some, in different rows.
+  const uint64_t middle = (first_page + (pages / 2)) * kPageBytes;
+  const std::span<char> first_half = destination.first(middle - position);
+  CO_RETURN_IF_ERROR(co_await ReadStripes(store, pool, group, position, first_half));
+  co_return co_await ReadStripes(store, pool, group, middle,
+                                 destination.subspan(middle - position));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Reads a group's stream from its shards, rebuilding what is missing or corrupt.
+// Reads a group's stream from its shards, rebuilding what is missing, corrupt or late.
 #pragma once
 
 #include <cstdint>

@@ -198,6 +198,7 @@ Task<> GroupWriter::Launch(std::vector<ShardAppend> appends) {
   steps_.push_back({planned_, appends.size()});
   Step& step = steps_.back();
   for (ShardAppend& append : appends) {
+    append.movable = true;
     sending_.Spawn(Send(step, std::move(append)));
     co_await LetWritesIn();
   }

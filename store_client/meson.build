@@ -4,6 +4,7 @@ store_client_lib = static_library(
   'placement.cc',
   'shard_list.cc',
   'store_client.cc',
+  'stragglers.cc',
   dependencies: [proto_dep, rpc_dep],
 )
 store_client_dep = declare_dependency(

@@ -22,7 +22,8 @@ TransportOptions WithAnswerLimit(TransportOptions options) {
 }  // namespace
 
 NodeDirectory::NodeDirectory(const TransportOptions& options, MapSource source)
-    : transport_(Transport::Tcp(WithAnswerLimit(options), nullptr)), source_(std::move(source)) {}
+    : transport_(Transport::Create(WithAnswerLimit(options), nullptr)),
+      source_(std::move(source)) {}
 
 Task<> NodeDirectory::Stop() {
   scope_.Spawn(transport_->Stop());
@@ -62,6 +63,7 @@ Task<> NodeDirectory::Fetch() {
       node.address = device.address;
       node.up = device.up;
       node_of_device_[device.id] = &node;
+      gone_.erase(device.id);
     }
   }
   fetching_ = false;
@@ -84,6 +86,7 @@ Task<absl::StatusOr<std::shared_ptr<Connection>>> NodeDirectory::Connect(DeviceI
     const bool current = co_await Refresh();
     if (Find(device) == nullptr) {
       if (!current) co_return absl::UnavailableError("the cluster map is out of reach");
+      gone_.insert(device);
       co_return absl::NotFoundError(fmt::format("device {} is gone", ToString(device)));
     }
   }
@@ -96,16 +99,29 @@ Task<absl::StatusOr<std::shared_ptr<Connection>>> NodeDirectory::Connect(DeviceI
   co_return absl::UnavailableError(fmt::format("data node {} is down", node.name));
 }
 
+Task<bool> NodeDirectory::AwaitDial(DeviceId device, Duration limit) {
+  if (map_.devices.empty()) co_await Refresh();
+  Node* node = Find(device);
+  if (node == nullptr || Connected(device) || IsSuspect(device)) co_return true;
+  StartDial(*node);
+  co_await AwaitDialled(*node, limit);
+  co_return !node->dialling;
+}
+
 Task<> NodeDirectory::AwaitProbe(DeviceId device) {
   Node* node = Find(device);
-  if (node == nullptr || !IsSuspect(device) || !node->dialling) co_return;
-  const Duration left = node->dialled_at + kProbeGrace - Clock::now();
-  if (left > Duration::zero()) co_await node->dialled.WaitFor(left);
+  if (node != nullptr && IsSuspect(device)) co_await AwaitDialled(*node, kProbeGrace);
+}
+
+Task<> NodeDirectory::AwaitDialled(Node& node, Duration limit) {
+  const Duration left = node.dialled_at + limit - Clock::now();
+  if (node.dialling && left > Duration::zero()) co_await node.dialled.WaitFor(left);
 }
 
 bool NodeDirectory::IsSuspect(DeviceId device) {
   Node* node = Find(device);
-  if (node == nullptr || Connected(device) || (node->up && node->failure.ok())) return false;
+  if (node == nullptr) return gone_.contains(device);
+  if ((node->up && node->failure.ok()) || Connected(device)) return false;
   if (Loop::Current().now() - node->dialled_at >= kProbePeriod) StartDial(*node);
   return true;
 }

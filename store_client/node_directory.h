@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "base/sync.h"
 #include "proto/cluster_map.h"
 #include "rpc/transport.h"
@@ -41,6 +42,10 @@ class NodeDirectory {
   // The same, connecting first if need be. NotFound if the device is gone for good.
   Task<absl::StatusOr<std::shared_ptr<Connection>>> Connect(DeviceId device);
 
+  // Starts to connect, if need be, and waits until that has ended or is `limit` old. Returns false
+  // if it is still under way.
+  Task<bool> AwaitDial(DeviceId device, Duration limit);
+
   // Gives a suspect a moment to answer a probe.
   Task<> AwaitProbe(DeviceId device);
 
@@ -68,6 +73,7 @@ class NodeDirectory {
   void StartDial(Node& node);
   Task<> Dial(Node& node);
   Task<absl::Status> DialOnce(Node& node);
+  static Task<> AwaitDialled(Node& node, Duration limit);
   static void Suspect(Node& node, const absl::Status& cause);
 
   const std::unique_ptr<Transport> transport_;
@@ -80,6 +86,7 @@ class NodeDirectory {
 
   std::map<std::string, Node> nodes_;  // Never erased from, so references stay good.
   absl::flat_hash_map<DeviceId, Node*> node_of_device_;
+  absl::flat_hash_set<DeviceId> gone_;  // Asked for, and not in a map fetched after that.
   TaskScope scope_;
 };
 

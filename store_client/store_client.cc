@@ -15,6 +15,8 @@ Counter appends("client_shard_appends_total");
 Counter appended_bytes("client_shard_appended_bytes_total");
 Counter reads("client_shard_reads_total");
 Counter read_bytes("client_shard_read_bytes_total");
+Counter late_reads("client_late_shard_reads_total");
+Counter late_appends("client_late_shard_appends_total");
 Counter damaged_reads("client_damaged_shard_reads_total");
 
 constexpr uint64_t kSerialsPerId = 32;
@@ -23,6 +25,15 @@ static_assert(kSerialsPerId >= kMaxDataShards + kMaxParityShards);
 constexpr Duration kMapLifetime = std::chrono::seconds(5);
 constexpr Duration kShunFull = std::chrono::milliseconds(500);
 constexpr Duration kShunFaulty = std::chrono::seconds(5);
+
+// How far a device may fall behind the others. Giving up on a read costs a rebuild. Giving up on an
+// append ends a group early, and on a small cluster makes the next one narrower.
+constexpr Duration kReadAllowance = std::chrono::milliseconds(400);
+constexpr Duration kReadPenalty = std::chrono::seconds(2);
+constexpr Duration kAppendAllowance = std::chrono::seconds(2);
+constexpr Duration kAppendPenalty = std::chrono::seconds(5);
+// A handshake is several round trips and some arithmetic.
+constexpr Duration kConnectAllowance = std::chrono::seconds(1);
 
 template <typename Message>
 void SetLocation(Message& message, const ShardLocation& location) {
@@ -40,6 +51,11 @@ wire::Lifetime ClassOf(std::chrono::seconds lifetime) {
 
 std::string Describe(const ShardLocation& location) {
   return fmt::format("shard {} on device {}", ToString(location.shard), ToString(location.device));
+}
+
+absl::Status LateRead(const ShardLocation& location) {
+  late_reads.Add();
+  return absl::DeadlineExceededError(Describe(location) + " is late");
 }
 
 // Checks a reply that starts at the page boundary `offset` and must reach `end`.
@@ -63,16 +79,35 @@ absl::Status Verify(ShardId shard, uint64_t offset, uint64_t end, const Transfer
 }  // namespace
 
 StoreClient::StoreClient(const TransportOptions& options, NodeDirectory::MapSource source)
-    : nodes_(options, std::move(source)), last_id_{RandomId(), 0}, random_(RandomId()) {}
+    : nodes_(options, std::move(source)),
+      last_id_{RandomId(), 0},
+      random_(RandomId()),
+      late_reads_(kReadAllowance, kReadPenalty),
+      late_appends_(kAppendAllowance, kAppendPenalty) {}
+
+Task<> StoreClient::Stop() {
+  co_await nodes_.Stop();
+  late_reads_.Stop();
+  late_appends_.Stop();
+}
 
 GroupId StoreClient::NewId() {
   last_id_.serial += kSerialsPerId;
   return last_id_;
 }
 
+// A slow device is better than none.
 absl::StatusOr<Placement> StoreClient::Choose(const Policy& policy) {
-  const auto state_of = [this](DeviceId device) {
-    if (nodes_.IsSuspect(device)) return DeviceState::kUnreachable;
+  absl::StatusOr<Placement> placement =
+      ChooseWithout(policy, [this](DeviceId device) { return late_appends_.IsSlow(device); });
+  if (placement.ok()) return placement;
+  return ChooseWithout(policy, [](DeviceId /*device*/) { return false; });
+}
+
+absl::StatusOr<Placement> StoreClient::ChooseWithout(
+    const Policy& policy, const std::function<bool(DeviceId)>& excluded) {
+  const auto state_of = [&](DeviceId device) {
+    if (nodes_.IsSuspect(device) || excluded(device)) return DeviceState::kUnreachable;
     const auto found = shunned_.find(device);
     const bool shunned = found != shunned_.end() && Clock::now() < found->second.until;
     return shunned ? found->second.state : DeviceState::kUsable;
@@ -135,6 +170,16 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   appends.Add();
   appended_bytes.Add(TotalSize(append.bytes));
   Transfer transfer{.send = std::move(append.bytes)};
+  // Only ending the connection frees the bytes that wait in it, which may be a program's own.
+  const auto give_up = [&] {
+    const auto excluded = [&](DeviceId id) { return id == device || late_appends_.IsSlow(id); };
+    if (!append.movable || !ChooseWithout(writer.policy, excluded).ok()) return false;
+    late_appends.Add();
+    nodes_.ReportUnavailable(device, *connection,
+                             absl::UnavailableError("it is far slower than the others"));
+    return true;
+  };
+  const Stragglers::Watch watch(late_appends_, device, std::cref(give_up));
   const absl::StatusOr<std::string> reply =
       co_await connection->Call(wire::STORE_APPEND, request.SerializeAsString(), &transfer);
   const absl::Status& status = reply.status();
@@ -152,8 +197,16 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   co_return Annotate(status, Describe(append.location));
 }
 
-Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& read) {
+Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& read,
+                                     std::function<bool()> has_alternative) {
   std::shared_ptr<Connection> connection = nodes_.Connected(location.device);
+  if (!connection && has_alternative) {
+    const bool decided = co_await nodes_.AwaitDial(location.device, kConnectAllowance);
+    if (!decided && has_alternative()) {
+      late_reads_.MarkSlow(location.device);
+      co_return LateRead(location);
+    }
+  }
   if (!connection) {
     CO_ASSIGN_OR_RETURN(connection, co_await nodes_.Connect(location.device));
   }
@@ -174,9 +227,16 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
   request.set_offset(read.offset - head);
   request.set_length(head + read.length + tail);
   request.set_background(background_);
+  const auto give_up = [&] {
+    if (!has_alternative || !has_alternative()) return false;
+    connection->Abandon(transfer);
+    return true;
+  };
+  const Stragglers::Watch watch(late_reads_, location.device, std::cref(give_up));
   const absl::StatusOr<std::string> reply =
       co_await connection->Call(wire::STORE_READ, request.SerializeAsString(), &transfer);
   reads.Add();
+  if (watch.given_up() && absl::IsCancelled(reply.status())) co_return LateRead(location);
   read_bytes.Add(transfer.received_bytes);
   if (absl::IsUnavailable(reply.status())) {
     nodes_.ReportUnavailable(location.device, *connection, reply.status());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <random>
 #include <span>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "proto/group.h"
 #include "store_client/node_directory.h"
 #include "store_client/placement.h"
+#include "store_client/stragglers.h"
 
 namespace redfs {
 
@@ -29,6 +31,7 @@ struct ShardAppend {
   std::vector<uint32_t> checksums;  // Of each page touched, from the page's start.
   bool patient = false;             // No program waits for it.
   bool redo = false;
+  bool movable = false;  // Its bytes can go to a new group, so it is failed if it is late.
 };
 
 // A run of a shard's bytes, and the memory that it is to be scattered over.
@@ -53,7 +56,7 @@ class StoreClient {
   StoreClient(const TransportOptions& options, NodeDirectory::MapSource source);
 
   // REQUIRES: the map source has been made to fail, if it could wait for long.
-  Task<> Stop() { return nodes_.Stop(); }
+  Task<> Stop();
   bool stopping() const { return nodes_.stopping(); }
 
   // Tells the nodes that no program waits for this client's calls.
@@ -70,13 +73,19 @@ class StoreClient {
 
   // Fetches only the pages that the run touches, and checks them. On an error the destinations hold
   // rubbish. NotFound or DataLoss: the shard is missing, short or corrupt.
-  Task<absl::Status> Read(ShardLocation location, const ShardRead& read);
+  // If the answer is late, and `has_alternative` then returns true, the result is DeadlineExceeded.
+  // Whatever the result, nothing is written to the destinations afterwards.
+  Task<absl::Status> Read(ShardLocation location, const ShardRead& read,
+                          std::function<bool()> has_alternative = nullptr);
 
   // Makes ready for appends to a device that Place() did not choose.
   Task<absl::Status> ConnectTo(DeviceId device);
 
   // Whether a call to the device is expected to fail.
   bool IsSuspect(DeviceId device) { return nodes_.IsSuspect(device); }
+
+  // Whether reads from the device have lately been late.
+  bool IsSlow(DeviceId device) const { return late_reads_.IsSlow(device); }
 
  private:
   // Keeps new groups off a device that refused an append, for a while.
@@ -86,6 +95,8 @@ class StoreClient {
   };
 
   absl::StatusOr<Placement> Choose(const Policy& policy);
+  absl::StatusOr<Placement> ChooseWithout(const Policy& policy,
+                                          const std::function<bool(DeviceId)>& excluded);
   bool IsFullWidth(const absl::StatusOr<Placement>& placement, const Policy& policy) const;
   Task<> LookForMoreDevices();
 
@@ -93,6 +104,8 @@ class StoreClient {
   GroupId last_id_;
   std::mt19937_64 random_;
   absl::flat_hash_map<DeviceId, Shunned> shunned_;
+  Stragglers late_reads_;
+  Stragglers late_appends_;
   LogLimiter damage_log_;
   bool background_ = false;
 };
