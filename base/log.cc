@@ -9,6 +9,7 @@
 
 #include "absl/strings/escaping.h"
 #include "base/check.h"
+#include "base/simulator.h"
 
 namespace redfs {
 namespace {
@@ -45,10 +46,12 @@ bool LogLimiter::Allow() {
 
 void LogLine(LogLevel level, std::string_view text) {
   const std::string line = absl::Utf8SafeCEscape({text.data(), text.size()});
+  if (Simulator::current != nullptr) return Simulator::current->Log(line);
   Logger().log(ToSpdlog(level), spdlog::string_view_t(line));
 }
 
 void CheckFailed(const char* condition, const char* file, int line) {
+  Simulator::current = nullptr;
   LogError("{}:{}: broken invariant: {}", file, line, condition);
   std::abort();
 }

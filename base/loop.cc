@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/simulator.h"
 
 namespace redfs {
 namespace {
@@ -204,6 +205,12 @@ void Loop::SubmitAndWait(bool may_sleep) {
   int result = 0;
   if (!may_sleep || limit <= Duration::zero()) {
     result = io_uring_submit_and_get_events(ring_.get());
+  } else if (Simulator::current != nullptr) {
+    result = io_uring_submit_and_get_events(ring_.get());
+    if (io_uring_cq_ready(ring_.get()) == 0) {
+      REDFS_CHECK(!timers_.empty());  // Or nothing could ever happen again.
+      Simulator::current->Skip(limit);
+    }
   } else if (timers_.empty()) {
     result = io_uring_submit_and_wait(ring_.get(), 1);
   } else {

@@ -4,8 +4,12 @@
 
 #include <future>
 
+#include "base/simulator.h"
+
 namespace redfs {
 namespace {
+
+constexpr Duration kSimulatedHandOver = std::chrono::microseconds(150);
 
 void NameThisThread(const std::string& name) {
   constexpr size_t kLongestName = 15;
@@ -52,6 +56,7 @@ LoopThread::~LoopThread() {
 Task<> LoopThread::AwaitStop() { co_await stop_.Wait(); }
 
 WorkerPool::WorkerPool(const std::string& name, int threads) {
+  if (Simulator::current != nullptr) return;
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this, name] {
       NameThisThread(name);
@@ -70,6 +75,7 @@ WorkerPool::~WorkerPool() {
 }
 
 void WorkerPool::Post(std::function<void()> work) {
+  if (threads_.empty()) return work();
   {
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(work));
@@ -78,6 +84,12 @@ void WorkerPool::Post(std::function<void()> work) {
 }
 
 Task<> WorkerPool::Run(std::function<void()> work) {
+  if (threads_.empty()) {
+    co_await Sleep(kSimulatedHandOver);
+    work();
+    co_await Sleep(kSimulatedHandOver);
+    co_return;
+  }
   std::function<void(std::function<void()>)> start = [&](const std::function<void()>& resume) {
     Post([&work, resume] {
       work();
