@@ -2,7 +2,7 @@ protoc = find_program('protoc')
 
 proto_generated = []
 proto_headers = []
-foreach name : ['store', 'records', 'meta', 'upkeep', 'shard_list']
+foreach name : ['store', 'records', 'meta', 'upkeep', 'shard_list', 'recovery']
   generated = custom_target(
     name + '_proto',
     input: name + '.proto',

@@ -9,6 +9,9 @@
 
 namespace redfs {
 
+// The origin of the shards that hold backups of the metadata. No group names them.
+inline constexpr uint64_t kBackupOrigin = 0;
+
 struct ListedShard {
   ShardId id;
   InodeId inode{};  // As its first append said.

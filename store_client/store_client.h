@@ -81,6 +81,9 @@ class StoreClient {
   // Makes ready for appends to a device that Place() did not choose.
   Task<absl::Status> ConnectTo(DeviceId device);
 
+  // For other calls to data nodes.
+  NodeDirectory& nodes() { return nodes_; }
+
   // Whether a call to the device is expected to fail.
   bool IsSuspect(DeviceId device) { return nodes_.IsSuspect(device); }
 

@@ -4,6 +4,8 @@
 
 #include "base/log.h"
 #include "proto/meta_wire.h"
+#include "server/meta/backups.h"
+#include "server/meta/inspection.h"
 #include "server/meta/lock_table.h"
 #include "server/meta/name_tree.h"
 #include "server/meta/namespace_service.h"
@@ -24,14 +26,23 @@ class Server final : public ActiveServer {
   Server(const MetaOptions& options, Stores& stores, const wire::IdentityRecord& identity)
       : options_(options), stores_(stores), store_id_(identity.store()) {
     Add(nodes_);
+    Add(guard_);
     Add(dead_shards_);
     Add(grants_);
     Add(reaper_);
+    Add(backups_);
+    Add(inspection_);
 
     router_.ForAnybody(wire::NODE_HEARTBEAT, *this, &Server::Heartbeat);
     router_.ForAnybody(wire::META_ATTACH, *this, &Server::Attach);
     router_.ForAnybody(wire::META_STATUS, *this, &Server::Status);
     router_.ForAnybody(wire::META_CLUSTER_MAP, *this, &Server::GetMap);
+    router_.ForAnybody(wire::META_RECOVERY_STATUS, backups_, &Backups::Status);
+    router_.ForAnybody(wire::META_BACK_UP, backups_, &Backups::BackUp);
+    router_.ForAnybody(wire::META_CONFIRM, guard_, &Guard::Confirm);
+    router_.ForAnybody(wire::META_OPEN_SNAPSHOT, inspection_, &Inspection::OpenSnapshot);
+    router_.ForAnybody(wire::META_SCAN, inspection_, &Inspection::Scan);
+    router_.ForAnybody(wire::META_CHECK_WRITER, inspection_, &Inspection::CheckWriter);
     router_.ForMount(wire::META_RENEW, *this, &Server::Renew);
     router_.ForMount(wire::META_LEAVE, *this, &Server::Leave);
     router_.ForMount(wire::META_RETURN, *this, &Server::Return);
@@ -72,7 +83,9 @@ class Server final : public ActiveServer {
       connections_.try_emplace(request.connection.get(), request.connection);
     }
     ++requests_;
+    const bool changes = request.method == wire::META_CHANGE || request.method == wire::META_COMMIT;
     absl::StatusOr<Reply> reply = co_await router_.Route(std::move(request));
+    if (changes) guard_.NoteChange();
     if (--requests_ == 0) requests_ended_.NotifyAll();
     co_return reply;
   }
@@ -108,9 +121,10 @@ class Server final : public ActiveServer {
           fmt::format("this metadata server belongs to cluster {:016x}, not {:016x}",
                       Raw(options_.cluster), heartbeat.cluster()));
     }
-    CO_RETURN_IF_ERROR(co_await nodes_.NoteHeartbeat(heartbeat, connection));
     wire::HeartbeatReply reply;
-    CO_RETURN_IF_ERROR(co_await dead_shards_.Serve(heartbeat, reply));
+    CO_RETURN_IF_ERROR(co_await guard_.Serve(heartbeat, reply));
+    CO_RETURN_IF_ERROR(co_await nodes_.NoteHeartbeat(heartbeat, connection));
+    if (guard_.MayDelete()) CO_RETURN_IF_ERROR(co_await dead_shards_.Serve(heartbeat, reply));
     for (const MountId mount : sessions_.Fenced()) reply.add_fenced_mounts(Raw(mount));
     co_return reply;
   }
@@ -141,7 +155,8 @@ class Server final : public ActiveServer {
   Task<absl::StatusOr<wire::AttachReply>> Attach(std::shared_ptr<Connection> connection,
                                                  const wire::AttachRequest& request) {
     if (request.mount() == 0) co_return absl::InvalidArgumentError("a mount needs an id");
-    if (request.store() != 0 && request.store() != store_id_) {
+    CO_ASSIGN_OR_RETURN(const bool same_history, co_await guard_.Remembers(request.store()));
+    if (request.store() != 0 && !same_history) {
       co_return absl::FailedPreconditionError(
           "the metadata has been replaced since this mount began; unmount and mount again");
     }
@@ -160,7 +175,7 @@ class Server final : public ActiveServer {
     CO_RETURN_IF_ERROR(co_await sessions_.Store(*caller->session));
     CO_RETURN_IF_ERROR(caller->CheckCurrent());
     sessions_.NoteReclaimed(mount);
-    reply.set_store(store_id_);
+    reply.set_store(guard_.run());
     reply.set_lease_ms(std::chrono::floor<std::chrono::milliseconds>(options_.lease).count());
     co_return reply;
   }
@@ -214,6 +229,7 @@ class Server final : public ActiveServer {
   const uint64_t store_id_;
 
   NodeTable nodes_{stores_.names()};
+  Guard guard_{stores_.names(), nodes_, store_id_};
   DeadShards dead_shards_{stores_};
   Sessions sessions_{stores_.names(), options_.lease,
                      [this](MountId mount) { ForgetMount(mount); }};
@@ -222,10 +238,14 @@ class Server final : public ActiveServer {
   LockTable locks_{sessions_};
   Reaper reaper_{stores_, sessions_, grants_, delegations_, dead_shards_};
   NamespaceService tree_{stores_, sessions_, grants_, delegations_, reaper_};
-  UpkeepGate gate_{nodes_, options_.upkeep.busy_share};
+  UpkeepGate gate_{nodes_, guard_, options_.upkeep.busy_share};
   UpkeepWriters upkeep_writers_;
   const UpkeepContext upkeep_{stores_,   nodes_,  gate_,        upkeep_writers_,
                               sessions_, grants_, delegations_, dead_shards_};
+  Backups backups_{options_, stores_, guard_, dead_shards_, [this] { return Map(); }};
+  Inspection inspection_{stores_, [this](MountId writer) {
+                           return sessions_.Has(writer) || upkeep_writers_.IsLive(writer);
+                         }};
 
   Router router_{sessions_};
   std::vector<std::function<Task<absl::Status>()>> loads_;

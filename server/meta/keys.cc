@@ -46,12 +46,23 @@ std::string FilePrefix(InodeId inode) {
 
 }  // namespace
 
+KeyRange Everything() { return {"", "\xff"}; }
+KeyRange Only(const std::string& key) { return {key, key + '\0'}; }
+
+std::optional<InodeId> InodeOf(std::string_view key) {
+  if (key.size() < kTagBytes + kWordBytes) return std::nullopt;
+  if (std::string_view("eiux").find(key.front()) == std::string_view::npos) return FileOf(key);
+  return InodeId{WordAt(key, kTagBytes)};
+}
+
 std::string Identity() { return "v"; }
 std::string Totals() { return "t"; }
 std::string Inode(InodeId inode) { return "i" + BigEndian(inode); }
+KeyRange AllInodes() { return WithPrefix("i"); }
 std::string Xattr(InodeId inode, std::string_view name) {
   return ("x" + BigEndian(inode)).append(name);
 }
+KeyRange AllXattrs() { return WithPrefix("x"); }
 
 std::string Entry(InodeId directory, std::string_view name) {
   return ("e" + BigEndian(directory) + BigEndian(NameCookie(name))).append(name);
@@ -60,6 +71,7 @@ KeyRange EntriesAfter(InodeId directory, uint64_t cookie) {
   const std::string prefix = "e" + BigEndian(directory);
   return {WithPrefix(prefix + BigEndian(cookie)).to, WithPrefix(prefix).to};
 }
+KeyRange AllEntries() { return WithPrefix("e"); }
 std::string_view NameOfEntry(std::string_view key) {
   return key.substr(kTagBytes + 2 * kWordBytes);
 }
@@ -76,6 +88,12 @@ std::string Result(MountId mount, uint32_t slot) {
   return "r" + BigEndian(mount) + BigEndian(slot);
 }
 KeyRange ResultsOf(MountId mount) { return WithPrefix("r" + BigEndian(mount)); }
+KeyRange AllResults() { return WithPrefix("r"); }
+
+std::string Run(uint64_t run) { return "w" + BigEndian(run); }
+KeyRange AllRuns() { return WithPrefix("w"); }
+std::string Hold() { return "h"; }
+std::string Backup() { return "b"; }
 
 std::string Node(std::string_view name) { return std::string("n").append(name); }
 KeyRange AllNodes() { return WithPrefix("n"); }
@@ -93,6 +111,7 @@ std::optional<InodeId> FileOf(std::string_view key) {
 }
 
 std::string File(InodeId inode) { return FilePrefix(inode) + "a"; }
+KeyRange AllFiles() { return WithPrefix("F"); }
 
 std::string Block(InodeId inode, uint64_t index) {
   return FilePrefix(inode) + "b" + BigEndian(index);

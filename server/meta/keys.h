@@ -14,15 +14,24 @@
 
 namespace redfs::meta::keys {
 
+KeyRange Everything();
+KeyRange Only(const std::string& key);
+
+// The inode that a key is about, if any. For an entry, that is its directory.
+std::optional<InodeId> InodeOf(std::string_view key);
+
 // The hierarchical namespace.
 
 std::string Identity();
 std::string Totals();
 std::string Inode(InodeId inode);
+KeyRange AllInodes();
 std::string Xattr(InodeId inode, std::string_view name);
+KeyRange AllXattrs();
 
 std::string Entry(InodeId directory, std::string_view name);
 KeyRange EntriesAfter(InodeId directory, uint64_t cookie);
+KeyRange AllEntries();
 std::string_view NameOfEntry(std::string_view key);
 
 std::string Unlinked(InodeId inode);
@@ -35,11 +44,17 @@ MountId IdOfMount(std::string_view key);
 
 std::string Result(MountId mount, uint32_t slot);
 KeyRange ResultsOf(MountId mount);
+KeyRange AllResults();
 
 std::string Node(std::string_view name);
 KeyRange AllNodes();
 
 std::string Scrub();
+
+std::string Run(uint64_t run);
+KeyRange AllRuns();
+std::string Hold();
+std::string Backup();
 
 // The flat namespace. A file's keys share its bucket, and so its database.
 
@@ -51,6 +66,7 @@ uint16_t BucketOf(InodeId inode);
 std::optional<InodeId> FileOf(std::string_view key);
 
 std::string File(InodeId inode);
+KeyRange AllFiles();
 
 std::string Block(InodeId inode, uint64_t index);
 KeyRange Blocks(InodeId inode, uint64_t first, uint64_t end);

@@ -1,11 +1,16 @@
 meta_server_lib = static_library(
   'meta_server',
   'active_server.cc',
+  'backup_format.cc',
+  'backup_shards.cc',
+  'backups.cc',
   'dead_shards.cc',
   'delegations.cc',
   'file_change.cc',
   'file_table.cc',
   'grants.cc',
+  'guard.cc',
+  'inspection.cc',
   'keys.cc',
   'kv_store.cc',
   'lock_table.cc',
@@ -21,9 +26,9 @@ meta_server_lib = static_library(
   'stores.cc',
   'tree_change.cc',
   'upkeep_gate.cc',
-  dependencies: [proto_dep, rpc_dep, rocks_dep],
+  dependencies: [proto_dep, rpc_dep, rocks_dep, store_client_dep],
 )
 meta_server_dep = declare_dependency(
   link_with: meta_server_lib,
-  dependencies: [proto_dep, rpc_dep],
+  dependencies: [proto_dep, rpc_dep, store_client_dep],
 )

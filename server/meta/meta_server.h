@@ -38,6 +38,11 @@ struct MetaOptions {
   uint64_t memory_bytes = 512 * kMiB;
   UpkeepOptions upkeep;
 
+  // How often the metadata is backed up to the data nodes, if it has changed. With zero, only on
+  // demand.
+  Duration backup_interval = std::chrono::minutes(10);
+  uint32_t backups_kept = 4;
+
   // PostgreSQL connection strings, which may hold passwords. With no `database`, the metadata is in
   // RocksDB under `state_directory`. With no `file_databases`, it holds both namespaces.
   std::string database;

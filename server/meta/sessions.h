@@ -95,6 +95,7 @@ class Sessions {
   Task<absl::Status> Sweep();
 
   std::vector<MountId> Fenced() const;
+  bool Has(MountId mount) const { return sessions_.contains(mount); }
   bool stopping() const { return stopping_; }
   size_t size() const { return sessions_.size(); }
   Duration lease() const { return lease_; }

@@ -21,7 +21,7 @@ Task<UpkeepGate::Turn> UpkeepGate::Enter(UpkeepPriority priority) {
   const Mutex::Guard first_in_line = co_await queues_[Raw(priority)].Lock();
   while (!stopped_) {
     const bool outranked = priority != UpkeepPriority::kRepair && repairs.locked();
-    if (!outranked && HasRoom()) {
+    if (!outranked && open() && HasRoom()) {
       ++running_;
       co_return Turn(this, Leaver{Clock::now()});
     }

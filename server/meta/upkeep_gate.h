@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/sync.h"
+#include "server/meta/guard.h"
 #include "server/meta/node_table.h"
 
 namespace redfs::meta {
@@ -26,7 +27,12 @@ class UpkeepGate {
   using Turn = std::unique_ptr<UpkeepGate, Leaver>;
 
   // REQUIRES: 0 < busy_share <= 1.
-  UpkeepGate(const NodeTable& nodes, double busy_share) : nodes_(nodes), busy_share_(busy_share) {}
+  UpkeepGate(const NodeTable& nodes, const Guard& guard, double busy_share)
+      : nodes_(nodes), guard_(guard), busy_share_(busy_share) {}
+
+  // Whether the metadata is trusted enough for shards to be moved or deleted by it. No job enters
+  // while this is false.
+  bool open() const { return guard_.MayDelete(); }
 
   // Waits for the right to run one job, which should be of about one group's size and should hold
   // the turn only while it moves bytes. First come, first served within a priority. Null once the
@@ -43,6 +49,7 @@ class UpkeepGate {
   void Leave(Instant entered_at);
 
   const NodeTable& nodes_;
+  const Guard& guard_;
   const double busy_share_;
   std::array<Mutex, 2> queues_;  // By priority.
   size_t running_ = 0;

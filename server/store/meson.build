@@ -20,6 +20,7 @@ store_server_lib = static_library(
   'store_server.cc',
   'upkeep_check.cc',
   'upkeep_worker.cc',
+  'witness_file.cc',
   dependencies: [
     base_dep, ec_dep, proto_dep, rpc_dep, store_client_dep, rocks_dep,
     isal_dep, numa_dep, nvme_dep, uring_dep,
