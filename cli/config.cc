@@ -1,5 +1,6 @@
 #include "cli/config.h"
 
+#include <algorithm>
 #include <charconv>
 #include <filesystem>
 
@@ -7,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/config_table.h"
+#include "cli/hosts.h"
 #include "cli/values.h"
 #include "proto/policy.h"
 
@@ -42,6 +44,14 @@ absl::StatusOr<std::string> ParseDeviceClass(const std::string& text) {
   return policy.device_class;
 }
 
+// A key in the place of its file's name would end up in error messages.
+absl::Status RefuseKey(const std::string& path) {
+  if (path.size() != 2 * sizeof(ClusterKey) || !std::ranges::all_of(path, absl::ascii_isxdigit)) {
+    return absl::OkStatus();
+  }
+  return BadInput("this looks like the key itself; put it in a file of mode 0600, and name that");
+}
+
 absl::Status AddServers(const std::string& list, std::vector<Address>& servers) {
   for (const absl::string_view item : absl::StrSplit(list, ',')) {
     const std::string text(absl::StripAsciiWhitespace(item));
@@ -63,6 +73,7 @@ absl::StatusOr<ClusterConfig> ReadServerFile(const std::string& path, ServerConf
     table.ReadPath("state", options.state_directory, kRequired);
     table.ReadPath("run_directory", config.run_directory);
     table.Read("memory", options.memory_bytes, SizeFrom(kMinServerMemoryBytes<Options>));
+    table.Read("metrics", config.metrics, ParseMetricsAddress);
     read_own(table);
   }));
   ASSIGN_OR_RETURN(ClusterConfig cluster, LoadClusterConfig(cluster_file));
@@ -85,6 +96,7 @@ absl::StatusOr<ClusterConfig> LoadClusterConfig(const std::string& path) {
     table.ForEachValue("metadata", kRequired, /*allow_list=*/true, [&](const std::string& text) {
       return AddServers(text, config.metadata_servers);
     });
+    table.ForEachValue("key_file", ConfigTable::Need::kOptional, /*allow_list=*/false, RefuseKey);
     table.ReadPath("key_file", config.key_file, kRequired);
     table.ReadFlag("encrypt", config.encrypt);
     table.ForEachTable("local", ConfigTable::Need::kOptional, [&](ConfigTable& local) {
@@ -122,8 +134,8 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
   ServerConfig<StoreOptions> config;
   StoreOptions& options = config.options;
   const auto read_own = [&](ConfigTable& table) {
-    table.ReadText("name", options.name, kRequired);
-    options.failure_domain = options.name;
+    options.name = HostName();
+    table.ReadText("name", options.name);
     table.ReadText("failure_domain", options.failure_domain);
     table.Read("listen", options.listen, ParseReachableAddress, kRequired);
     table.ForEachTable("device", kRequired, [&](ConfigTable& section) {
@@ -135,6 +147,10 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
   };
   ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));
   options.metadata_servers = cluster.metadata_servers;
+  if (options.failure_domain.empty()) {
+    // The nodes of `redfs up` play separate hosts.
+    options.failure_domain = cluster.local ? options.name : HostName();
+  }
   return config;
 }
 
@@ -159,8 +175,13 @@ absl::StatusOr<ClusterConfig> ResolveCluster(const std::string& source,
     }
     ASSIGN_OR_RETURN(config, LoadClusterConfig(path));
   }
+  RETURN_IF_ERROR(Annotate(RefuseKey(key_file), "keyfile"));
   if (!key_file.empty()) config.key_file = fs::absolute(key_file);
   return config;
+}
+
+absl::Status EnsureKeyFile(const std::string& path) {
+  return fs::exists(path) ? ClusterKey::Load(path).status() : ClusterKey::Generate().Save(path);
 }
 
 absl::StatusOr<Address> ParseReachableAddress(const std::string& text) {

@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "base/status.h"
+#include "cli/metrics_endpoint.h"
 #include "server/meta/meta_server.h"
 #include "server/store/store_server.h"
 
 namespace redfs {
 
 inline constexpr const char* kClusterFileName = "cluster.toml";
+inline constexpr const char* kKeyFileName = "cluster.key";
 
 // The data nodes of a cluster that `redfs up` made.
 struct LocalShape {
@@ -42,6 +44,7 @@ template <typename Options>
 struct ServerConfig {
   Options options;
   std::string run_directory;  // See RunDirectory. Empty if the server is to keep none.
+  MetricsAddress metrics = DefaultMetricsAddress();
 };
 
 absl::StatusOr<ClusterConfig> LoadClusterConfig(const std::string& path);
@@ -52,6 +55,9 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
 // which otherwise may be empty, or replaces the cluster file's.
 absl::StatusOr<ClusterConfig> ResolveCluster(const std::string& source,
                                              const std::string& key_file);
+
+// Makes a new key, unless the file holds one.
+absl::Status EnsureKeyFile(const std::string& path);
 
 // HOST:PORT, where HOST is no wildcard.
 absl::StatusOr<Address> ParseReachableAddress(const std::string& text);

@@ -101,7 +101,7 @@ void ConfigTable::ForEachTable(std::string_view key, Need need, const Reader& re
 }
 
 const toml::node* ConfigTable::Find(std::string_view key, Need need) {
-  known_keys_.emplace_back(key);
+  if (std::ranges::count(known_keys_, key) == 0) known_keys_.emplace_back(key);
   const toml::node* found = nullptr;
   for (const auto& [name, node] : table_) {
     if (NormalizeName(name.str()) != key) continue;

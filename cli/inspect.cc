@@ -151,10 +151,14 @@ absl::Status StatsCommand::Run() const {
   if (json) {
     JsonObject counters;
     for (const auto& [name, value] : report.counters) counters.insert(name, JsonInteger(value));
-    PrintJson(JsonObject{{"pid", report.pid}, {"counters", std::move(counters)}});
+    JsonObject gauges;
+    for (const auto& [name, value] : report.gauges) gauges.insert(name, value);
+    PrintJson(JsonObject{
+        {"pid", report.pid}, {"counters", std::move(counters)}, {"gauges", std::move(gauges)}});
   } else {
     fmt::print("{:<44} {}\n", "pid", report.pid);
     for (const auto& [name, value] : report.counters) fmt::print("{:<44} {}\n", name, value);
+    for (const auto& [name, value] : report.gauges) fmt::print("{:<44} {}\n", name, value);
   }
   return absl::OkStatus();
 }

@@ -1,25 +1,21 @@
 #include "cli/local_cluster.h"
 
 #include <fcntl.h>
-#include <netdb.h>
 #include <sys/file.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <filesystem>
-#include <memory>
 #include <set>
 
 #include "base/random.h"
 #include "cli/files.h"
+#include "cli/hosts.h"
 #include "cli/values.h"
 
 namespace redfs {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kKeyFileName = "cluster.key";
 
 constexpr const char* kClusterTemplate = R"(# What servers and mounts need to know of this cluster.
 id = "{:016x}"
@@ -70,21 +66,6 @@ absl::Status RefuseStrangers(const std::string& directory, const std::set<std::s
   return absl::OkStatus();
 }
 
-absl::Status TryToBind(const Address& address) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(address.port);
-  if (const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
-    return BadInput("{}", gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  const Fd probe(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (!probe.valid() || bind(probe.get(), found->ai_addr, found->ai_addrlen) != 0) {
-    return ErrnoError(errno);
-  }
-  return absl::OkStatus();
-}
-
 // The metadata server keeps its port for life. It lies below the range that the kernel hands out,
 // so that no outgoing connection takes it while the server is down.
 absl::StatusOr<Address> PickLastingAddress(const std::string& host) {
@@ -93,7 +74,7 @@ absl::StatusOr<Address> PickLastingAddress(const std::string& host) {
   absl::Status status;
   for (int attempt = 0; attempt < 100; ++attempt) {
     const uint16_t port = kFirstPort + RandomId() % (kEndPort - kFirstPort);
-    status = TryToBind({host, port});
+    status = TryToListen({host, port}).status();
     if (status.ok()) return Address{host, port};
     if (ErrnoOf(status) != EADDRINUSE) break;
   }
@@ -159,8 +140,8 @@ absl::Status LocalCluster::Prepare(const LocalServer& server) const {
   if (mkdir(server.directory.c_str(), 0700) != 0 && errno != EEXIST) {
     return ErrnoError(errno, server.directory);
   }
-  RETURN_IF_ERROR(RefuseStrangers(server.directory,
-                                  {"config.toml", "state", "device", "log", "pid", "address"}));
+  RETURN_IF_ERROR(RefuseStrangers(
+      server.directory, {"config.toml", "state", "device", "log", "pid", "address", "metrics"}));
   if (server.is_meta()) {
     const Geometry usual;
     const uint32_t k = std::min(usual.k, shape().nodes - usual.m);
@@ -185,9 +166,7 @@ absl::Status LocalCluster::Lock(const std::string& directory) {
 absl::Status LocalCluster::Create(const LocalShape& shape, const std::string& host) const {
   RETURN_IF_ERROR(RefuseStrangers(directory_, {kClusterFileName, kKeyFileName}));
   ASSIGN_OR_RETURN(const Address address, PickLastingAddress(host));
-  const fs::path key_file = fs::path(directory_) / kKeyFileName;
-  if (!fs::exists(key_file)) RETURN_IF_ERROR(ClusterKey::Generate().Save(key_file));
-  RETURN_IF_ERROR(ClusterKey::Load(key_file).status());
+  RETURN_IF_ERROR(EnsureKeyFile(fs::path(directory_) / kKeyFileName));
   return ReplaceFile(fs::path(directory_) / kClusterFileName,
                      fmt::format(kClusterTemplate, RandomId(), address.ToString(), kKeyFileName,
                                  shape.nodes, ExactSize(shape.node_bytes)));

@@ -7,6 +7,7 @@
 
 #include "cli/command_line.h"
 #include "cli/commands.h"
+#include "cli/manual.h"
 #include "cli/subcommands.h"
 
 namespace redfs {
@@ -22,6 +23,7 @@ constexpr const char* kMountOptionsHelp = R"(Mount options:
   subdir=PATH      show this directory as the root
   keyfile=FILE     the cluster key; needed with HOST:PORT
   log=FILE         log here, and not to syslog
+  metrics=ADDR     PORT, HOST:PORT or off, for Prometheus (default: a free port on loopback)
   prefer_cache     keep large files in the page cache too, at a cost to streams
   hf3fs            add the 3fs-virt directory, for programs built for 3FS
   noencrypt        send data in the clear, if the servers allow it too
@@ -146,6 +148,36 @@ void AddServers(CommandLine& program) {
   store.AddPositional("CONFIG", &store.Bind<StoreCommand>().config, "A TOML file");
 }
 
+CommandLine DescribeRedfs();
+CommandLine DescribeMountHelper();
+
+struct GenerateCommand {
+  std::string what;
+
+  absl::Status Run() const {
+    if (what == "redfs.8") {
+      fmt::print("{}", ManualPage(DescribeRedfs()));
+    } else if (what == "mount.redfuse.8") {
+      fmt::print("{}", ManualPage(DescribeMountHelper()));
+    } else if (what == "completion") {
+      fmt::print("{}", BashCompletion(DescribeRedfs()));
+    } else {
+      return absl::InvalidArgumentError("choose redfs.8, mount.redfuse.8 or completion");
+    }
+    return absl::OkStatus();
+  }
+};
+
+void AddGenerate(CommandLine& program) {
+  CommandLine& line =
+      program.AddSubcommand("generate", "Print a manual page, or completion for bash",
+                            R"(Examples:
+  redfs generate redfs.8 | man -l -
+  redfs generate completion > ~/.local/share/bash-completion/completions/redfs)");
+  line.AddPositional("WHAT", &line.Bind<GenerateCommand>().what,
+                     "redfs.8, mount.redfuse.8 or completion");
+}
+
 CommandLine DescribeRedfs() {
   CommandLine program{.name = "redfs",
                       .summary = "RedFS, an erasure-coded parallel file system",
@@ -161,9 +193,12 @@ CommandLine DescribeRedfs() {
   AddStatus(program);
   AddLayout(program);
   AddPolicy(program);
+  AddTop(program);
   AddStats(program);
   AddBench(program);
+  AddSetup(program);
   AddServers(program);
+  AddGenerate(program);
   return program;
 }
 

@@ -11,6 +11,7 @@
 #include "base/loop.h"
 #include "base/signals.h"
 #include "cli/ask_cluster.h"
+#include "cli/checkups.h"
 #include "cli/commands.h"
 #include "cli/files.h"
 #include "cli/mount_settings.h"
@@ -71,7 +72,12 @@ class MountDaemon {
 
     ASSIGN_OR_RETURN(const std::unique_ptr<Loop> loop, Loop::Create());
     ASSIGN_OR_RETURN(const auto signals, OnStopSignal([this] { RequestStop(); }));
-    return loop->Run(Serve(on_mounted));
+    if (const MetricsAddress& address = plan_.settings.metrics) {
+      ASSIGN_OR_RETURN(metrics_, MetricsEndpoint::Start(*address, "mount", ExamineMount));
+    }
+    absl::Status status = loop->Run(Serve(on_mounted));
+    if (metrics_) loop->Run(metrics_->Stop());
+    return status;
   }
 
  private:
@@ -98,6 +104,7 @@ class MountDaemon {
     absl::Status status = stop_requested_ ? absl::CancelledError("interrupted") : on_mounted();
     if (status.ok()) {
       LogInfo("mounted {} on {}", plan_.cluster.source, plan_.path);
+      if (metrics_) LogInfo("metrics are on {}", metrics_->address().ToString());
       co_await mount_->WaitUntilUnmounted();
     }
     rings->Close();
@@ -109,6 +116,7 @@ class MountDaemon {
   }
 
   const MountPlan& plan_;
+  std::unique_ptr<MetricsEndpoint> metrics_;
   Mount* mount_ = nullptr;
   bool stop_requested_ = false;
 };

@@ -42,6 +42,8 @@ absl::StatusOr<bool> ApplyValue(const std::string& name, const std::string& valu
     ASSIGN_OR_RETURN(file_system.io_timeout, ParseDuration(value));
   } else if (name == "threads") {
     ASSIGN_OR_RETURN(file_system.threads, ParseCount(value, 1, kMaxThreads));
+  } else if (name == "metrics") {
+    ASSIGN_OR_RETURN(settings.metrics, ParseMetricsAddress(value));
   } else if (name == "keyfile" || name == "key_file") {
     settings.key_file = value;
   } else if (name == "log") {
@@ -78,7 +80,8 @@ absl::Status MountSettings::Apply(std::string_view list, bool sloppy) {
     if (!*known && !sloppy) {
       return BadInput(
           "unknown mount option '{}'\nThe options are memory=SIZE, io_timeout=TIME, threads=N, "
-          "subdir=PATH, keyfile=FILE, log=FILE, prefer_cache, hf3fs, noencrypt, allow_other, and "
+          "subdir=PATH, keyfile=FILE, log=FILE, metrics=ADDR, prefer_cache, hf3fs, noencrypt, "
+          "allow_other, and "
           "generic ones such as ro and noexec.",
           option);
     }

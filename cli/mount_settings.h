@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/status.h"
+#include "cli/metrics_endpoint.h"
 #include "fuse/mount.h"
 #include "layout/file_system.h"
 
@@ -15,6 +16,7 @@ struct MountSettings {
   MountOptions mount;             // But for the source.
   std::string key_file;
   std::string log_file;
+  MetricsAddress metrics = DefaultMetricsAddress();
   bool encrypt = true;
 
   // Applies a comma-separated list, in which double quotes protect commas. The last of two options

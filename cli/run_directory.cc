@@ -22,6 +22,10 @@ absl::Status RunDirectory::Announce(const Address& address) const {
   return ReplaceFile(address_file_, address.ToString() + "\n");
 }
 
+absl::Status RunDirectory::AnnounceMetrics(const Address& address) const {
+  return ReplaceFile(metrics_file_, address.ToString() + "\n");
+}
+
 absl::StatusOr<std::optional<pid_t>> RunDirectory::Owner() const { return LockHolder(pid_file_); }
 
 absl::StatusOr<Address> RunDirectory::AnnouncedAddress() const {
@@ -29,6 +33,9 @@ absl::StatusOr<Address> RunDirectory::AnnouncedAddress() const {
   return Address::Parse(text.substr(0, text.find('\n')));
 }
 
-void RunDirectory::ForgetAddress() const { unlink(address_file_.c_str()); }
+void RunDirectory::ForgetAddress() const {
+  unlink(address_file_.c_str());
+  unlink(metrics_file_.c_str());
+}
 
 }  // namespace redfs

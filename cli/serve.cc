@@ -5,8 +5,10 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/sync.h"
+#include "cli/checkups.h"
 #include "cli/commands.h"
 #include "cli/config.h"
+#include "cli/hosts.h"
 #include "cli/process.h"
 #include "cli/run_directory.h"
 
@@ -14,6 +16,17 @@ namespace redfs {
 namespace {
 
 constexpr Duration kPidFileCheckPeriod = std::chrono::seconds(2);
+
+const char* RoleOf(const MetaServer& /*server*/) { return "meta"; }
+const char* RoleOf(const StoreServer& /*server*/) { return "store"; }
+
+Task<Checkup> Examine(const MetaServer& server, const MetaOptions& options) {
+  return ExamineMetaServer(server, options.transport);
+}
+
+Task<Checkup> Examine(const StoreServer& /*server*/, const StoreOptions& /*options*/) {
+  return ExamineDataNode();
+}
 
 template <typename Server, typename Options>
 class ServerProcess {
@@ -24,6 +37,10 @@ class ServerProcess {
 
   absl::Status Run() {
     PrepareToServe();
+    if (const absl::Status own = CheckOwnHost(config_.options.listen.host);
+        absl::IsFailedPrecondition(own)) {
+      LogWarning("{}", own);
+    }
     if (run_directory_) {
       ASSIGN_OR_RETURN(pid_file_, run_directory_->Claim());
     }
@@ -39,15 +56,24 @@ class ServerProcess {
   Task<absl::Status> Serve() {
     CO_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                         co_await Server::Start(config_.options));
-    absl::Status status;
-    if (run_directory_) status = run_directory_->Announce(server->address());
+    absl::Status status = StartMetrics(*server);
+    if (status.ok() && run_directory_) status = run_directory_->Announce(server->address());
     if (status.ok()) {
       LogInfo("redfs {} serves on {}", REDFS_VERSION, server->address().ToString());
       status = co_await AwaitStop();
     }
+    if (metrics_) co_await metrics_->Stop();
     co_await server->Stop();
     LogInfo("stopped");
     co_return status;
+  }
+
+  absl::Status StartMetrics(const Server& server) {
+    if (!config_.metrics) return absl::OkStatus();
+    const auto examine = [this, &server] { return Examine(server, config_.options); };
+    ASSIGN_OR_RETURN(metrics_, MetricsEndpoint::Start(*config_.metrics, RoleOf(server), examine));
+    LogInfo("metrics are on {}", metrics_->address().ToString());
+    return run_directory_ ? run_directory_->AnnounceMetrics(metrics_->address()) : absl::OkStatus();
   }
 
   // A server whose folder was deleted must not go on taking writes into files that nobody can
@@ -66,6 +92,7 @@ class ServerProcess {
   ServerConfig<Options> config_;
   std::optional<RunDirectory> run_directory_;
   Fd pid_file_;
+  std::unique_ptr<MetricsEndpoint> metrics_;
   bool stop_requested_ = false;
   Condition changed_;
 };

@@ -3,4 +3,9 @@
 
 #include "cli/command_line.h"
 
-namespace redfs {}  // namespace redfs
+namespace redfs {
+
+void AddSetup(CommandLine& program);
+void AddTop(CommandLine& program);
+
+}  // namespace redfs

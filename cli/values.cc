@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 
@@ -101,9 +102,16 @@ std::string ShellQuote(std::string_view word) {
   return fmt::format("'{}'", absl::StrReplaceAll(std::string(word), {{"'", R"('\'')"}}));
 }
 
+std::string Printable(std::string_view text) {
+  return absl::Utf8SafeCHexEscape({text.data(), text.size()});
+}
+
+std::string Trimmed(std::string_view text) {
+  return std::string(absl::StripAsciiWhitespace({text.data(), text.size()}));
+}
+
 std::string NormalizeName(std::string_view name) {
-  std::string result(name);
-  absl::StripAsciiWhitespace(&result);
+  std::string result = Trimmed(name);
   absl::AsciiStrToLower(&result);
   std::ranges::replace(result, '-', '_');
   return result;

@@ -24,7 +24,13 @@ std::string FormatSize(uint64_t bytes);
 // `word` as a shell would need it, for the commands that messages suggest.
 std::string ShellQuote(std::string_view word);
 
-// Without the white space around it, and in lower case with "_" for "-": how names are compared.
+// `text` with control characters escaped, so that it cannot drive a terminal or forge a line.
+std::string Printable(std::string_view text);
+
+// Without the white space around it.
+std::string Trimmed(std::string_view text);
+
+// Trimmed, and in lower case with "_" for "-": how names are compared.
 std::string NormalizeName(std::string_view name);
 
 template <typename... Args>

@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "base/log.h"
+#include "base/metrics.h"
 
 namespace redfs::store {
 namespace {
@@ -15,6 +16,9 @@ constexpr Duration kPeriod = std::chrono::seconds(1);
 
 // Doubles up to the period, so that a server that is only starting is found at once.
 constexpr Duration kFirstRetryDelay = std::chrono::milliseconds(20);
+
+Gauge reporting("store_reporting");  // Whether the last heartbeat was answered.
+Gauge failed_devices("store_failed_devices");
 
 }  // namespace
 
@@ -45,6 +49,7 @@ Task<> Heartbeat::Run() {
     Task<absl::Status> beat = Beat(servers[server]);
     const absl::Status status = co_await beat;
     if (stopping_) break;
+    reporting.Set(status.ok() ? 1 : 0);
     if (status.ok()) {
       if (!logged.empty()) LogInfo("reporting to metadata server {}", servers[server].ToString());
       logged.clear();
@@ -70,6 +75,9 @@ Task<absl::Status> Heartbeat::Beat(Address server) {
     if (stopping_) co_return absl::OkStatus();
   }
   const wire::Heartbeat report = Report();
+  failed_devices.Set(std::ranges::count_if(report.devices(), [](const wire::DeviceReport& device) {
+    return !device.failure().empty();
+  }));
   auto call = connection_->Call(wire::NODE_HEARTBEAT, report.SerializeAsString(), nullptr);
   CO_ASSIGN_OR_RETURN(const std::string answer, co_await call);
   CO_ASSIGN_OR_RETURN(auto orders, ParseMessage<wire::HeartbeatReply>(answer));
