@@ -61,6 +61,7 @@ redfs = executable(
   'redfs',
   'cli/main.cc',
   dependencies: [allocator_dep, cli_dep],
+  install: true,
 )
 custom_target(
   output: 'mount.redfuse',
@@ -68,6 +69,8 @@ custom_target(
   depends: redfs,
   build_by_default: true,
 )
+
+subdir('packaging')
 
 if get_option('tests')
   subdir('tests')

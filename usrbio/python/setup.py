@@ -1,5 +1,9 @@
-"""Builds the Python packages from a RedFS source tree: pip install ./usrbio/python"""
+"""Builds the Python packages from a RedFS source tree: pip install ./usrbio/python
 
+The top of the tree links to this file, so that pip takes a git URL as it is.
+"""
+
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -23,6 +27,7 @@ with tempfile.TemporaryDirectory() as scratch:
         license="MIT",
         python_requires=">=3.9",
         packages=PACKAGES,
+        package_dir={"": os.path.relpath(ROOT / "usrbio/python")},
         package_data={package: ["py.typed", "*.pyi"] for package in PACKAGES},
         ext_modules=[Pybind11Extension(
             "redfs._native", [str(ROOT / "usrbio" / source) for source in SOURCES],

@@ -1,0 +1,1 @@
+usrbio/python/setup.py
