@@ -6,11 +6,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "cli/config_table.h"
 #include "cli/hosts.h"
 #include "cli/values.h"
 #include "proto/policy.h"
+#include "server/store/locality.h"
 
 namespace redfs {
 namespace {
@@ -18,6 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr auto kRequired = ConfigTable::Need::kRequired;
+constexpr uint32_t kMaxStoreThreads = 256;
+constexpr uint32_t kMaxNumaNode = 1023;
 template <typename Options>
 constexpr uint64_t kMinServerMemoryBytes = (std::is_same_v<Options, MetaOptions> ? 32 : 128) * kMiB;
 
@@ -50,6 +54,19 @@ absl::Status RefuseKey(const std::string& path) {
     return absl::OkStatus();
   }
   return BadInput("this looks like the key itself; put it in a file of mode 0600, and name that");
+}
+
+absl::StatusOr<Threading> ParseThreading(const std::string& text) {
+  const std::string name = absl::StrReplaceAll(NormalizeName(text), {{" ", "_"}});
+  if (name == "run_to_completion") return Threading::kRunToCompletion;
+  if (name == "split") return Threading::kSplit;
+  return BadInput("'{}' is neither run_to_completion nor split", text);
+}
+
+absl::Status AddCpus(const std::string& list, std::vector<int>& cpus) {
+  ASSIGN_OR_RETURN(const auto more, store::ParseCpuList(absl::StrReplaceAll(list, {{" ", ""}})));
+  cpus.insert(cpus.end(), more.begin(), more.end());
+  return absl::OkStatus();
 }
 
 absl::Status AddServers(const std::string& list, std::vector<Address>& servers) {
@@ -138,11 +155,16 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
     table.ReadText("name", options.name);
     table.ReadText("failure_domain", options.failure_domain);
     table.Read("listen", options.listen, ParseReachableAddress, kRequired);
+    table.Read("threads", options.threads, CountIn(1, kMaxStoreThreads));
+    table.Read("threading", options.threading, ParseThreading);
+    table.ForEachValue("cpus", ConfigTable::Need::kOptional, /*allow_list=*/true,
+                       [&](const std::string& text) { return AddCpus(text, options.cpus); });
     table.ForEachTable("device", kRequired, [&](ConfigTable& section) {
       DeviceOptions& device = options.devices.emplace_back();
       section.ReadPath("path", device.path, kRequired);
       section.Read("size", device.capacity_bytes, SizeFrom(LocalShape::kMinNodeBytes));
       section.Read("class", device.device_class, ParseDeviceClass);
+      section.Read("numa_node", device.numa_node, CountIn(0, kMaxNumaNode));
     });
   };
   ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));

@@ -60,6 +60,8 @@ Task<absl::Status> DeadShards::Serve(const wire::Heartbeat& heartbeat,
   for (KvStore* const store : stores_.files()) removals.push_back(DeleteOnce(*store, deletes));
   CO_RETURN_IF_ERROR(co_await AllOf(std::move(removals)));
   for (const wire::DeviceReport& report : heartbeat.devices()) {
+    // It would delete nothing, and its orders would crowd out those for the node's other devices.
+    if (!report.failure().empty()) continue;
     for (KvStore* const store : stores_.files()) {
       if (reply.delete_shards_size() >= kMaxShardsPerReply) break;
       const Queue queue(DeviceId{report.id()}, store);

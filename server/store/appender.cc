@@ -114,6 +114,7 @@ struct Appender::Transaction {
 };
 
 Task<absl::Status> Appender::Run(Append append) {
+  CO_RETURN_IF_ERROR(parts_.health.hang());
   const Split split(append);
   CO_RETURN_IF_ERROR(Validate(append, split));
   const ShardCache::Pinned shard = parts_.cache.Pin(append.shard);

@@ -42,6 +42,7 @@ class Appender {
  public:
   struct Parts {
     Device& device;
+    const DeviceHealth& health;
     Committer& committer;
     Space& space;
     ShardCache& cache;

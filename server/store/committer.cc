@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <iterator>
 
-#include "base/log.h"
 #include "base/metrics.h"
 
 namespace redfs::store {
@@ -17,7 +16,7 @@ constexpr uint64_t kMaxPatientBytes = 8 * kMiB;
 }  // namespace
 
 Task<absl::Status> Committer::Commit(IndexBatch batch, FlushDevice flush, uint64_t patient_bytes) {
-  if (!failure_.ok()) co_return failure_;
+  if (!failure().ok()) co_return failure();
   const uint64_t number = ++last_number_;
   if (!waiting_) waiting_ = std::make_unique<Group>();
   Group& group = *waiting_;
@@ -28,7 +27,7 @@ Task<absl::Status> Committer::Commit(IndexBatch batch, FlushDevice flush, uint64
   if (group.due) became_due_.NotifyAll();
   if (!std::exchange(syncing_, true)) Loop::Current().AtEndOfTurn([this] { Spawn(SyncGroups()); });
   co_await group.ended.Wait();
-  if (!IsDurable(number)) co_return failure_;
+  if (!IsDurable(number)) co_return failure();
   co_return absl::OkStatus();
 }
 
@@ -38,19 +37,18 @@ Task<> Committer::SyncGroups() {
     if (!waiting_->due) co_await became_due_.WaitFor(kPatience);
     const std::unique_ptr<Group> group = std::move(waiting_);
     const uint64_t last_number = last_number_;
-    absl::Status status = failure_;
+    absl::Status status = failure();
     std::function<void()> sync = [&] {
       if (status.ok() && group->flush) status = device_.Flush();
       if (status.ok()) status = index_.Commit(group->batch);
     };
+    const DeviceHealth::Operation operation(health_);
     co_await sync_thread_.Run(std::move(sync));
     if (status.ok()) {
       durable_number_ = last_number;
       commits.Add();
-    } else if (failure_.ok()) {
-      // Not ENOSPC, whatever the cause: freeing space will not help, so writers must go elsewhere.
-      failure_ = WithErrno(status, EIO);
-      LogError("{}; the device is read-only until this node is restarted", status);
+    } else {
+      health_.Fail(status);
     }
     group->ended.NotifyAll();
   }

@@ -6,6 +6,7 @@
 
 #include "base/threads.h"
 #include "server/store/device.h"
+#include "server/store/device_health.h"
 #include "server/store/index.h"
 
 namespace redfs::store {
@@ -15,7 +16,8 @@ enum class FlushDevice : bool { kNo, kFirst };
 // Belongs to one loop, and runs a sync thread of its own.
 class Committer {
  public:
-  Committer(Device& device, Index& index) : device_(device), index_(index) {}
+  Committer(Device& device, Index& index, DeviceHealth& health)
+      : device_(device), index_(index), health_(health) {}
 
   // Commits take effect in the order in which they are awaited. After one has failed, nobody knows
   // what the disks hold, so all later ones fail too.
@@ -28,7 +30,7 @@ class Committer {
   uint64_t next_number() const { return last_number_ + 1; }
   bool IsDurable(uint64_t number) const { return number <= durable_number_; }
 
-  const absl::Status& failure() const { return failure_; }
+  const absl::Status& failure() const { return health_.failure(); }
 
  private:
   struct Group {
@@ -43,10 +45,10 @@ class Committer {
 
   Device& device_;
   Index& index_;
+  DeviceHealth& health_;
 
   uint64_t last_number_ = 0;
   uint64_t durable_number_ = 0;
-  absl::Status failure_;
 
   std::unique_ptr<Group> waiting_;
   bool syncing_ = false;

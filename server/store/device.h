@@ -49,7 +49,8 @@ struct DeviceIo {
 
   uint64_t pages() const { return bytes.size() / kPageBytes; }
   DeviceIo Part(uint64_t first, uint64_t count) const {
-    return {page + first, bytes.subspan(first * kPageBytes, count * kPageBytes), owner.After(first)};
+    return {page + first, bytes.subspan(first * kPageBytes, count * kPageBytes),
+            owner.After(first)};
   }
 };
 

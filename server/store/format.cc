@@ -197,7 +197,8 @@ std::string EncodeDeferredPage(std::string_view page, const PageOwner& owner) {
 }
 
 absl::StatusOr<PageOwner> DecodeDeferredOwner(std::string_view value) {
-  if (value.size() != kPageBytes + kOwnerBytes || static_cast<uint8_t>(value.back()) >= kLifetimes) {
+  if (value.size() != kPageBytes + kOwnerBytes ||
+      static_cast<uint8_t>(value.back()) >= kLifetimes) {
     return DamagedIndexError("a deferred page has the wrong size or lifetime");
   }
   value.remove_prefix(kPageBytes);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <map>
 
 #include "base/log.h"
 #include "base/metrics.h"
@@ -20,15 +21,25 @@ constexpr Duration kFirstRetryDelay = std::chrono::milliseconds(20);
 Gauge reporting("store_reporting");  // Whether the last heartbeat was answered.
 Gauge failed_devices("store_failed_devices");
 
+// Runs on the store's loop.
+Task<absl::Status> Describe(const ShardStore& store, wire::DeviceReport& report) {
+  report.set_capacity_bytes(store.capacity_bytes());
+  report.set_used_bytes(store.used_bytes());
+  report.set_shards(store.shards());
+  report.set_failure(std::string(store.failure().message()));
+  co_return absl::OkStatus();
+}
+
 }  // namespace
 
-void Heartbeat::Start(Address address, Service& upkeep) {
+void Heartbeat::Start(std::vector<Address> addresses, Service& upkeep) {
   upkeep_ = &upkeep;
-  address_ = std::move(address);
-  if (address_.host == "0.0.0.0" || address_.host == "::") {  // Nobody can connect to that.
+  addresses_ = std::move(addresses);
+  for (Address& address : addresses_) {
+    if (address.host != "0.0.0.0" && address.host != "::") continue;  // Nobody can connect to that.
     std::array<char, HOST_NAME_MAX + 1> name{};
     REDFS_CHECK(gethostname(name.data(), name.size()) == 0);
-    address_.host = name.data();
+    address.host = name.data();
   }
   if (!options_.metadata_servers.empty()) tasks_.Spawn(Run());
 }
@@ -74,7 +85,8 @@ Task<absl::Status> Heartbeat::Beat(Address server) {
     CO_ASSIGN_OR_RETURN(connection_, co_await connect);
     if (stopping_) co_return absl::OkStatus();
   }
-  const wire::Heartbeat report = Report();
+  const wire::Heartbeat report = co_await Report();
+  if (stopping_) co_return absl::OkStatus();
   failed_devices.Set(std::ranges::count_if(report.devices(), [](const wire::DeviceReport& device) {
     return !device.failure().empty();
   }));
@@ -83,52 +95,67 @@ Task<absl::Status> Heartbeat::Beat(Address server) {
   CO_ASSIGN_OR_RETURN(auto orders, ParseMessage<wire::HeartbeatReply>(answer));
   deleted_.erase(deleted_.begin(), deleted_.begin() + report.deleted_size());
 
-  fenced_.clear();
-  for (const uint64_t mount : orders.fenced_mounts()) fenced_.insert(MountId{mount});
-  // Deleting runs beside the heartbeats, so as not to delay them. Orders skipped now come again.
-  if (orders.delete_shards_size() > 0 && !deleting_ && deleted_.empty() && !stopping_) {
-    tasks_.Spawn(DeleteShards(std::move(orders)));
-  }
+  absl::flat_hash_set<MountId> fenced;
+  for (const uint64_t mount : orders.fenced_mounts()) fenced.insert(MountId{mount});
+  fenced_.Replace(std::move(fenced));
+  if (!stopping_) StartDeleting(orders);
   co_return absl::OkStatus();
 }
 
-wire::Heartbeat Heartbeat::Report() {
+Task<wire::Heartbeat> Heartbeat::Report() {
   wire::Heartbeat report;
   report.set_cluster(Raw(options_.cluster));
   report.set_node(options_.name);
-  report.set_address(address_.ToString());
+  report.set_address(addresses_.front().ToString());
+  for (const std::string& host : options_.transport.rdma_hosts) report.add_rdma_addresses(host);
   report.set_failure_domain(options_.failure_domain);
   report.set_foreground_bytes(foreground_.Take());
-  for (const auto& [id, store] : stores_) {
-    wire::DeviceReport& device = *report.add_devices();
-    device.set_id(Raw(id));
-    device.set_capacity_bytes(store->capacity_bytes());
-    device.set_used_bytes(store->used_bytes());
-    device.set_shards(store->shards());
-    device.set_device_class(store->device_class());
-    if (!store->failure().ok()) device.set_failure(std::string(store->failure().message()));
+  std::vector<Task<absl::Status>> descriptions;
+  for (const auto& [id, device] : devices_) {
+    wire::DeviceReport& entry = *report.add_devices();
+    entry.set_id(Raw(id));
+    entry.set_device_class(device.device_class);
+    entry.set_failure(std::string(device.failure.message()));
+    if (device.lane != 0) {
+      entry.mutable_lane()->set_number(device.lane);
+      entry.mutable_lane()->set_address(addresses_[device.lane].ToString());
+    }
+    if (device.store) descriptions.push_back(device.Run(Describe(*device.store, entry)));
   }
+  // Before the devices are asked, so that their figures show these deletions.
   for (const wire::ShardOnDevice& shard : deleted_) *report.add_deleted() = shard;
-  return report;
+  (co_await AllOf(std::move(descriptions))).IgnoreError();
+  co_return report;
 }
 
-Task<> Heartbeat::DeleteShards(wire::HeartbeatReply orders) {
-  deleting_ = true;
-  for (const auto& entry : stores_) {
-    const uint64_t device = Raw(entry.first);
-    std::vector<ShardId> shards;
-    for (const wire::ShardOnDevice& order : orders.delete_shards()) {
-      if (order.device() == device) shards.push_back({order.shard_origin(), order.shard_serial()});
-    }
-    Task<absl::Status> deletion = entry.second->Delete(std::move(shards));
-    const absl::Status status = co_await deletion;
-    if (!status.ok()) continue;  // They will be ordered again.
-    for (const wire::ShardOnDevice& order : orders.delete_shards()) {
-      if (order.device() == device) deleted_.push_back(order);
+// Each device deletes beside the heartbeats and the other devices, so as to delay neither. Orders
+// that are skipped now come again.
+void Heartbeat::StartDeleting(const wire::HeartbeatReply& orders) {
+  std::map<DeviceId, std::vector<wire::ShardOnDevice>> by_device;
+  for (const wire::ShardOnDevice& order : orders.delete_shards()) {
+    by_device[DeviceId{order.device()}].push_back(order);
+  }
+  for (const wire::ShardOnDevice& done : deleted_) by_device.erase(DeviceId{done.device()});
+  for (auto& [id, shards] : by_device) {
+    const auto device = devices_.find(id);
+    if (device != devices_.end() && device->second.store && deleting_.insert(id).second) {
+      tasks_.Spawn(DeleteShards(id, std::move(shards)));
     }
   }
-  deleting_ = false;
-  if (!deleted_.empty()) wake_.NotifyAll();
+}
+
+Task<> Heartbeat::DeleteShards(DeviceId device, std::vector<wire::ShardOnDevice> orders) {
+  std::vector<ShardId> shards;
+  for (const wire::ShardOnDevice& order : orders) {
+    shards.push_back({order.shard_origin(), order.shard_serial()});
+  }
+  const HostedDevice& hosted = devices_.at(device);
+  Task<absl::Status> deletion = hosted.Run(hosted.store->Delete(std::move(shards)));
+  const absl::Status status = co_await deletion;
+  deleting_.erase(device);
+  if (!status.ok()) co_return;  // They will be ordered again.
+  deleted_.insert(deleted_.end(), orders.begin(), orders.end());
+  wake_.NotifyAll();
 }
 
 }  // namespace redfs::store

@@ -1,8 +1,8 @@
 #include "server/store/nvme_device.h"
 
 #include <endian.h>
-#include <liburing.h>
 #include <libnvme.h>
+#include <liburing.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>

@@ -14,7 +14,7 @@ struct NvmeFormat {
   // Protection information: a check of each block's bytes and address, which the drive verifies.
   enum class Guard : uint8_t {
     kNone,
-    kCrc16,     // 8 bytes, made here, so the check covers the way to the drive too.
+    kCrc16,    // 8 bytes, made here, so the check covers the way to the drive too.
     kByDrive,  // 16 bytes with a longer CRC, which the drive makes itself.
   };
 

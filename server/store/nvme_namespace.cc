@@ -58,7 +58,8 @@ absl::StatusOr<uint32_t> MaxCommandPages(const fs::path& queue) {
   const uint64_t pages =
       std::min(std::min(kibibytes * kKiB, kMaxCommandBytes) / kPageBytes, segments);
   if (pages == 0) {
-    return absl::FailedPreconditionError(fmt::format("cannot read the limits in {}", queue.string()));
+    return absl::FailedPreconditionError(
+        fmt::format("cannot read the limits in {}", queue.string()));
   }
   return pages;
 }
@@ -84,8 +85,9 @@ absl::StatusOr<NvmeFormat> ReadFormat(const NvmeNamespace& drive, const nvme_id_
   if ((le32toh(controller.ctratt) & NVME_CTRL_CTRATT_ELBAS) == 0) return format;
 
   const Answer<nvme_nvm_id_ns> more;
-  RETURN_IF_ERROR(LibnvmeStatus(
-      nvme_identify_ns_csi(drive.fd.get(), drive.id, 0, NVME_CSI_NVM, more.get()), "identify", path));
+  RETURN_IF_ERROR(
+      LibnvmeStatus(nvme_identify_ns_csi(drive.fd.get(), drive.id, 0, NVME_CSI_NVM, more.get()),
+                    "identify", path));
   const uint32_t extended = le32toh(more->elbaf[number]);
   if ((extended & NVME_NVM_ELBAF_PIF_MASK) != 0) format.guard = NvmeFormat::Guard::kByDrive;
   // A storage tag takes the place of some of the address's bits.
@@ -144,7 +146,8 @@ absl::StatusOr<NvmeNamespace> NvmeNamespace::Open(const std::string& path) {
   // With fewer handles than lifetimes, neighbours share one.
   const size_t used = std::min(identifiers.size(), kLifetimes);
   drive.placement.emplace();
-  for (size_t i = 0; i < kLifetimes; ++i) (*drive.placement)[i] = identifiers[i * used / kLifetimes];
+  for (size_t i = 0; i < kLifetimes; ++i)
+    (*drive.placement)[i] = identifiers[i * used / kLifetimes];
   return drive;
 }
 

@@ -17,14 +17,15 @@ absl::Status NoShardError(ShardId id) {
 
 ShardStore::ShardStore(std::unique_ptr<Device> device, std::unique_ptr<Index> index,
                        const ShardStoreOptions& options)
-    : device_class_(options.device_class),
-      device_(std::move(device)),
+    : health_(options.hang_limit),
+      device_(health_.Watch(std::move(device))),
       index_(std::move(index)),
-      committer_(*device_, *index_),
+      committer_(*device_, *index_, health_),
       space_(*device_, options.trim_period),
       cache_(*index_, options.cache_bytes),
       deferred_(*device_, committer_, options.deferred_budget_bytes, options.write_back_delay),
-      appender_({*device_, committer_, space_, cache_, deferred_}, options.deferred_limit_bytes) {}
+      appender_({*device_, health_, committer_, space_, cache_, deferred_},
+                options.deferred_limit_bytes) {}
 
 absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Open(std::unique_ptr<Device> device,
                                                              std::unique_ptr<Index> index,
@@ -46,6 +47,7 @@ absl::Status ShardStore::CountShard(std::string_view encoded_record) {
 }
 
 Task<absl::StatusOr<ShardBytes>> ShardStore::Read(ShardId id, uint64_t offset, Buffer buffer) {
+  CO_RETURN_IF_ERROR(health_.hang());
   const ShardCache::Pinned shard = cache_.Pin(id);
   if (shard->deleting) co_return NoShardError(id);
   const uint64_t first_page = offset / kPageBytes;

@@ -20,7 +20,8 @@ struct ShardStoreOptions {
   Duration write_back_delay = std::chrono::seconds(1);
   // Space that lies unused for a whole period goes back to the host.
   Duration trim_period = std::chrono::seconds(5);
-  std::string device_class;
+  // How long an IO or a commit may take before the device counts as hung.
+  Duration hang_limit = std::chrono::seconds(30);
 };
 
 struct ShardBytes {
@@ -53,9 +54,10 @@ class ShardStore {
   // Must be awaited before destruction. REQUIRES: no call is in progress.
   Task<> Stop();
 
-  const std::string& device_class() const { return device_class_; }
   // Why the device takes no more writes, if it does not.
-  const absl::Status& failure() const { return committer_.failure(); }
+  const absl::Status& failure() const {
+    return health_.failure().ok() ? health_.hang() : health_.failure();
+  }
   uint64_t capacity_bytes() const { return device_->capacity_pages() * kPageBytes; }
   uint64_t used_bytes() const { return space_.used_bytes(); }
   uint64_t shards() const {
@@ -69,7 +71,7 @@ class ShardStore {
   absl::Status CountShard(std::string_view encoded_record);
   Task<absl::Status> Erase(std::span<const ShardCache::Pinned> shards);
 
-  std::string device_class_;
+  DeviceHealth health_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Index> index_;
   Committer committer_;
