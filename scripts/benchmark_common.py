@@ -6,6 +6,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -99,6 +100,21 @@ class Cluster:
         self.folder = folder
         self.path = folder / "mnt"
         self.daemon = 0
+        self.killed: set[str] = set()
+
+    def up(self) -> None:
+        """Starts the cluster, or whatever is dead of it."""
+        run(REDFS, "up", self.folder)
+        self.killed.clear()
+
+    def signal(self, number: int, *servers: str) -> None:
+        """After SIGKILL, returns once the servers have gone."""
+        for server in servers:
+            with open(os.pidfd_open(int((self.folder / server / "pid").read_text()))) as pidfd:
+                signal.pidfd_send_signal(pidfd.fileno(), number)
+                if number == signal.SIGKILL:
+                    select.select([pidfd], [], [], 60)
+                    self.killed.add(server)
 
     def mount(self) -> None:
         self.path.mkdir(exist_ok=True)
@@ -114,7 +130,8 @@ class Cluster:
         self.daemon = 0
 
     def processes(self) -> dict[str, list[int]]:
-        servers = [int(file.read_text()) for file in self.folder.glob("*/pid")]
+        servers = [int(file.read_text()) for file in self.folder.glob("*/pid")
+                   if file.parent.name not in self.killed]
         return {"daemon": [self.daemon], "servers": servers}
 
     def stream(self, direction: str, size: int) -> Figures:
@@ -125,7 +142,7 @@ class Cluster:
 def new_cluster(scratch: Path) -> Iterator[Cluster]:
     cluster = Cluster(scratch / "cluster")
     try:
-        run(REDFS, "up", cluster.folder)
+        cluster.up()
         cluster.mount()
         yield cluster
     finally:

@@ -174,7 +174,7 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
   const auto give_up = [&] {
     const auto excluded = [&](DeviceId id) { return id == device || late_appends_.IsSlow(id); };
     if (!append.movable || !ChooseWithout(writer.policy, excluded).ok()) return false;
-    late_appends.Add();
+    if (!connection->closed()) late_appends.Add();
     nodes_.ReportUnavailable(device, *connection,
                              absl::UnavailableError("it is far slower than the others"));
     return true;

@@ -7,8 +7,8 @@ namespace redfs {
 namespace {
 
 constexpr uint64_t kTicksPerAllowance = 8;
-// Waits are remembered for between one and two periods.
-constexpr uint64_t kTicksPerPeriod = 4 * kTicksPerAllowance;
+// Waits are remembered for between one and two periods, which grow with the limit on a wait.
+constexpr uint64_t kLimitsPerPeriod = 3;
 constexpr uint64_t kUsualWaitFactor = 4;
 constexpr int kMaxPenaltyFactor = 16;
 
@@ -51,7 +51,7 @@ void Stragglers::MarkSlow(DeviceId device) {
 
 void Stragglers::Tick() {
   if (watches_ == nullptr) return;
-  if (++ticks_ % kTicksPerPeriod == 0) earlier_waits_ = std::exchange(recent_waits_, {});
+  ++ticks_;
   for (const Watch* watch = watches_; watch != nullptr; watch = watch->next_) {
     uint64_t& longest = recent_waits_[watch->device_];
     // A call that has met one tick may have begun just before it.
@@ -62,6 +62,10 @@ void Stragglers::Tick() {
     if (watch->given_up_ || ticks_ - watch->first_tick_ <= limit) continue;
     watch->given_up_ = watch->give_up_();
     if (watch->given_up_) MarkSlow(watch->device_);
+  }
+  if (ticks_ - period_start_ >= kLimitsPerPeriod * limit) {
+    earlier_waits_ = std::exchange(recent_waits_, {});
+    period_start_ = ticks_;
   }
   timer_.Set(tick_, [this] { Tick(); });
 }

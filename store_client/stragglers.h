@@ -64,6 +64,7 @@ class Stragglers {
   const Duration first_penalty_;
   Timer timer_;
   uint64_t ticks_ = 0;
+  uint64_t period_start_ = 0;
   Watch* watches_ = nullptr;
   Waits recent_waits_;
   Waits earlier_waits_;

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "base/metrics.h"
 #include "layout/file_system.h"
 #include "server/meta/meta_server.h"
 #include "server/store/store_server.h"
+#include "tests/client/growth.h"
 #include "tests/support/support.h"
 
 namespace redfs::testing {
@@ -56,16 +56,5 @@ std::string Read(const File& file, uint64_t offset, size_t size);
 
 // Compares without printing megabytes.
 void RequireSame(std::string_view actual, std::string_view expected);
-
-// How much a counter has grown since this was made.
-class Growth {
- public:
-  explicit Growth(const char* counter) : counter_(counter), start_(Counter::ValueOf(counter)) {}
-  uint64_t operator()() const { return Counter::ValueOf(counter_) - start_; }
-
- private:
-  const char* counter_;
-  uint64_t start_;
-};
 
 }  // namespace redfs::testing

@@ -65,6 +65,22 @@ TEST_CASE_METHOD(Cluster, "no reader sees the flipped bytes of two devices") {
   CHECK(damaged() > 0);
 }
 
+TEST_CASE_METHOD(Cluster, "every device may have bad pages, while no row has more than two") {
+  const std::string content = RandomBytes(kMiB, 1);
+  const File writer = Create("f");
+  Write(writer, 0, content);
+  Must(Await(writer->Flush()));
+  for (size_t node = 0; node < 6; ++node) {
+    std::fstream device(DevicePath(node), std::ios::in | std::ios::out | std::ios::binary);
+    const std::streamoff offset = kMiB + (node / 2 * 7 * kPageBytes);  // In the only shard.
+    const int byte = device.seekg(offset).get();
+    device.seekp(offset).put(static_cast<char>(~byte));
+  }
+  const Growth damaged("client_damaged_shard_reads_total");
+  RequireSame(Read(Open(Mount(), writer->inode()), 0, kMiB), content);
+  CHECK(damaged() >= 6);
+}
+
 TEST_CASE_METHOD(Cluster, "with three nodes stopped a read fails, and works once they are back") {
   const std::string content = RandomBytes(kMiB, 1);
   const File writer = Create("f");

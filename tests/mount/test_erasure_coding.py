@@ -1,6 +1,5 @@
-"""How files are laid out on the data nodes, what that costs, and what it survives."""
+"""How files are laid out on the data nodes, and what that costs."""
 
-import itertools
 import os
 
 import pytest
@@ -55,28 +54,3 @@ def test_space_of_small_files(cluster, mount):
     stored = mount.layout("0")["stored_bytes"]
     assert 1.5 * size <= stored <= 1.6 * size
     await_used_bytes(cluster, count * stored, 1.6 * count * size)
-
-
-PAIRS = list(itertools.combinations([f"node{number}" for number in range(1, 7)], 2))
-
-
-@pytest.mark.parametrize("pairs", [PAIRS[::7], pytest.param(PAIRS, marks=pytest.mark.full)],
-                         ids=["some", "all"])
-def test_files_read_back_with_two_nodes_killed(cluster, mount, pairs):
-    # Placement rotates, so over these files the dead nodes hold every kind of column.
-    sizes = [100, 5000, 100 * KIB, 256 * KIB, MIB + 1, 5 * MIB + 12345]
-    files = {f"{size}-{copy}": data(size, copy) for size in sizes for copy in range(3)}
-    for name, contents in files.items():
-        (mount / name).write_bytes(contents)
-    files["redo"] = data(300 * KIB)
-    with open(mount / "redo", "wb", buffering=0) as file:
-        file.write(files["redo"])
-        os.fsync(file.fileno())
-        assert mount.layout("redo")["groups"][0]["tail"] == "redo"
-
-    for pair in pairs:
-        cluster.kill(*pair)
-        mount.remount()
-        for name, contents in files.items():
-            same((mount / name).read_bytes(), contents, f"{name} without {pair}")
-        cluster.up()

@@ -195,6 +195,7 @@ size_t SimulatedMachine::CountKeys(std::string_view prefix) {
 
 absl::Status SimulatedMachine::Take(Step step) {
   if (!cut_at_ && steps_left_ && (*steps_left_)-- == 0) cut_at_ = step;
+  if (!cut_at_ && cuts_power && cuts_power(step)) cut_at_ = step;
   return CheckPower();
 }
 

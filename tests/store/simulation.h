@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -44,6 +45,8 @@ class SimulatedMachine {
 
   size_t CountKeys(std::string_view prefix);
 
+  // Asked before each step whether the power has gone. It must not call this machine.
+  std::function<bool(Step)> cuts_power;
   Faults faults;
   std::vector<Extent> trims;
 
