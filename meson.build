@@ -52,6 +52,7 @@ subdir('server/store')
 subdir('layout')
 subdir('fuse')
 subdir('usrbio')
+subdir('recovery')
 subdir('cli')
 
 # Declared here so that they appear at the top of the build folder.

@@ -105,14 +105,17 @@ absl::StatusOr<LocalCluster> LocalCluster::OpenOrCreate(const std::string& direc
     RETURN_IF_ERROR(cluster.Create(shape, host));
   }
   RETURN_IF_ERROR(cluster.Load());
+  RETURN_IF_ERROR(cluster.CheckOwner());
+  return cluster;
+}
 
-  // Root would leave files behind that the owner's servers cannot open.
+absl::Status LocalCluster::CheckOwner() const {
   struct stat file = {};
-  if (stat(cluster.config_.source.c_str(), &file) == 0 && file.st_uid != geteuid()) {
-    return BadInput("the cluster in {} belongs to user {}; run this as that user", directory,
+  if (stat(config_.source.c_str(), &file) == 0 && file.st_uid != geteuid()) {
+    return BadInput("the cluster in {} belongs to user {}; run this as that user", directory_,
                     file.st_uid);
   }
-  return cluster;
+  return absl::OkStatus();
 }
 
 std::vector<LocalServer> LocalCluster::Nodes() const {
@@ -129,11 +132,16 @@ absl::Status LocalCluster::Prepare(const LocalServer& server) const {
     for (const LocalServer& node : Nodes()) {
       if (!HasContents(node.directory + "/state")) continue;
       return BadInput(
-          "the metadata in {0}/state is gone, but {1} still has its state\nRestore {0}, or delete "
-          "{2} to start again with no files.",
-          server.directory, node.name, directory_);
+          "the metadata in {0}/state is gone, but {1} still has its state\nPut {0} back, or "
+          "bring the latest backup back from the data nodes with: redfs restore {2}\nTo start "
+          "again with no files, delete {2}.",
+          server.directory, node.name, ShellQuote(directory_));
     }
   }
+  return Configure(server);
+}
+
+absl::Status LocalCluster::Configure(const LocalServer& server) const {
   if (fs::exists(server.config_file())) return absl::OkStatus();
 
   // The devices hold file contents, which only the key may unlock.

@@ -43,6 +43,11 @@ class LocalCluster {
   // Makes the server's folder and configuration, if they are missing. Refuses a folder that holds
   // other things, and refuses to replace lost metadata with an empty file system.
   absl::Status Prepare(const LocalServer& server) const;
+  // The same for a restore, which is what lost metadata needs.
+  absl::Status Configure(const LocalServer& server) const;
+
+  // Root would leave files behind that the owner's servers cannot open.
+  absl::Status CheckOwner() const;
 
  private:
   LocalCluster() = default;

@@ -191,6 +191,9 @@ CommandLine DescribeRedfs() {
   AddDown(program);
   AddMount(program);
   AddStatus(program);
+  AddFsck(program);
+  AddBackup(program);
+  AddConfirm(program);
   AddLayout(program);
   AddPolicy(program);
   AddTop(program);

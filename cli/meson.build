@@ -3,6 +3,7 @@ cli_deps = [
   layout_dep,
   meta_client_dep,
   meta_server_dep,
+  recovery_dep,
   rpc_dep,
   store_server_dep,
   usrbio_dep,
@@ -15,7 +16,10 @@ cli_deps = [
 
 cli_lib = static_library(
   'cli',
+  'admin_session.cc',
   'ask_cluster.cc',
+  'backup.cc',
+  'backup_file.cc',
   'bench.cc',
   'bench_load.cc',
   'checkups.cc',
@@ -24,6 +28,7 @@ cli_lib = static_library(
   'config_table.cc',
   'down.cc',
   'files.cc',
+  'fsck.cc',
   'hosts.cc',
   'inspect.cc',
   'local_cluster.cc',

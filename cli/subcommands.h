@@ -5,6 +5,10 @@
 
 namespace redfs {
 
+void AddBackup(CommandLine& program);
+void AddConfirm(CommandLine& program);
+void AddFsck(CommandLine& program);
+void AddRestore(CommandLine& program);
 void AddSetup(CommandLine& program);
 void AddTop(CommandLine& program);
 

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <map>
 #include <optional>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 
@@ -40,6 +40,33 @@ std::optional<double> BytesPerUnit(std::string_view unit) {
   const bool known = rest.empty() || rest == "b" || rest == "i" || rest == "ib";
   if (power == std::string_view::npos || !known) return std::nullopt;
   return std::pow(1024, power + 1);
+}
+
+struct Character {
+  char32_t code = 0;
+  size_t bytes = 0;  // 0 if they are not UTF-8.
+};
+
+// REQUIRES: `text` is not empty.
+Character FirstOf(std::string_view text) {
+  constexpr std::array<char32_t, 5> kLowest = {0, 0, 0x80, 0x800, 0x10000};  // By length.
+  const auto lead = static_cast<uint8_t>(text.front());
+  const size_t bytes = std::countl_one(lead);
+  if (bytes == 0) return {lead, 1};
+  if (bytes == 1 || bytes > 4 || bytes > text.size()) return {};
+  char32_t code = lead & (0x7f >> bytes);
+  for (const char byte : text.substr(1, bytes - 1)) {
+    if ((byte & 0xc0) != 0x80) return {};
+    code = code << 6 | (byte & 0x3f);
+  }
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code < kLowest[bytes] || code > 0x10ffff || surrogate ? Character{} : Character{code, bytes};
+}
+
+// Control characters, line separators, and the marks that reorder a line.
+bool Steers(char32_t code) {
+  return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
 }
 
 }  // namespace
@@ -102,8 +129,29 @@ std::string ShellQuote(std::string_view word) {
   return fmt::format("'{}'", absl::StrReplaceAll(std::string(word), {{"'", R"('\'')"}}));
 }
 
-std::string Printable(std::string_view text) {
-  return absl::Utf8SafeCHexEscape({text.data(), text.size()});
+bool IsUtf8(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const size_t size = FirstOf(bytes).bytes;
+    if (size == 0) return false;
+    bytes.remove_prefix(size);
+  }
+  return true;
+}
+
+std::string Printable(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const Character next = FirstOf(bytes);
+    if (next.bytes == 0 || Steers(next.code)) {
+      text += fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes.front()));
+      bytes.remove_prefix(1);
+      continue;
+    }
+    if (next.code == '\\') text += '\\';
+    text += bytes.substr(0, next.bytes);
+    bytes.remove_prefix(next.bytes);
+  }
+  return text;
 }
 
 std::string Trimmed(std::string_view text) {

@@ -24,8 +24,11 @@ std::string FormatSize(uint64_t bytes);
 // `word` as a shell would need it, for the commands that messages suggest.
 std::string ShellQuote(std::string_view word);
 
-// `text` with control characters escaped, so that it cannot drive a terminal or forge a line.
-std::string Printable(std::string_view text);
+bool IsUtf8(std::string_view bytes);
+
+// Keeps printable UTF-8. A backslash is doubled, and every other byte becomes \xHH, so the result
+// cannot drive a terminal or forge a line, and `printf %b` gives the bytes back.
+std::string Printable(std::string_view bytes);
 
 // Without the white space around it.
 std::string Trimmed(std::string_view text);

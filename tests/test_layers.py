@@ -14,6 +14,7 @@ ROWS = [
     ["readahead", "ec", "meta_client"],
     ["layout"],
     ["fuse", "usrbio", "server/meta", "server/store"],
+    ["recovery"],
     ["cli"],
 ]
 ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}

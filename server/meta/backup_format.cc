@@ -12,7 +12,6 @@
 namespace redfs::meta {
 namespace {
 
-constexpr std::string_view kMagic = "RedFSbak";
 constexpr uint32_t kVersion = 1;
 constexpr size_t kNumberBytes = sizeof(uint32_t);
 constexpr size_t kFrameBytes = 256 * kKiB;  // A frame ends with the pair that passes this.
@@ -48,7 +47,7 @@ class FrameWriter {
 
  private:
   BackupSink& sink_;
-  std::string preamble_ = std::string(kMagic) + Encode(kVersion);
+  std::string preamble_ = std::string(kBackupMagic) + Encode(kVersion);
   uint32_t crc_ = ~0U;
 };
 
@@ -90,9 +89,9 @@ Task<absl::Status> WriteBackup(const Stores& snapshot, BackupSink& sink) {
 }
 
 Task<absl::StatusOr<wire::BackupHeader>> BackupReader::ReadHeader() {
-  CO_ASSIGN_OR_RETURN(const std::string preamble, co_await Take(kMagic.size() + kNumberBytes));
-  if (!preamble.starts_with(kMagic)) co_return absl::DataLossError("this is no RedFS backup");
-  const uint32_t version = Decode(std::string_view(preamble).substr(kMagic.size()));
+  CO_ASSIGN_OR_RETURN(const std::string preamble, co_await Take(kBackupMagic.size() + kNumberBytes));
+  if (!preamble.starts_with(kBackupMagic)) co_return absl::DataLossError("this is no RedFS backup");
+  const uint32_t version = Decode(std::string_view(preamble).substr(kBackupMagic.size()));
   if (version > kVersion) {
     co_return absl::FailedPreconditionError(
         fmt::format("the backup has format {} and this program reads format {}; run a newer RedFS",

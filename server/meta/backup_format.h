@@ -12,6 +12,8 @@
 
 namespace redfs::meta {
 
+inline constexpr std::string_view kBackupMagic = "RedFSbak";
+
 class BackupSink {
  public:
   virtual ~BackupSink() = default;

@@ -8,6 +8,10 @@
 
 namespace redfs::meta {
 
+inline bool Contains(const KeyRange& range, const std::string& key) {
+  return range.from <= key && key < range.to;
+}
+
 class KeyPager {
  public:
   static constexpr size_t kPagePairs = 256;

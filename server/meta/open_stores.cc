@@ -11,21 +11,6 @@ namespace {
 
 constexpr uint32_t kFormat = 1;
 
-absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, ClusterId cluster) {
-  ASSIGN_OR_RETURN(auto identity, ParseRecord<wire::IdentityRecord>(stored));
-  if (identity.format() != kFormat) {
-    return absl::FailedPreconditionError(fmt::format(
-        "the metadata has format {} and this program reads format {}; run a newer RedFS",
-        identity.format(), kFormat));
-  }
-  if (identity.cluster() != Raw(cluster)) {
-    return absl::FailedPreconditionError(
-        fmt::format("the metadata belongs to cluster {:016x}, not {:016x}; check the configuration",
-                    identity.cluster(), Raw(cluster)));
-  }
-  return identity;
-}
-
 Task<absl::StatusOr<wire::IdentityRecord>> ReadOrFormat(Transaction& transaction,
                                                         ClusterId cluster) {
   CO_ASSIGN_OR_RETURN(const auto stored, co_await transaction.Get(keys::Identity()));
@@ -106,6 +91,21 @@ absl::StatusOr<std::unique_ptr<KvStore>> OpenEmbeddedStore(const MetaOptions& op
 }
 
 }  // namespace
+
+absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, ClusterId cluster) {
+  ASSIGN_OR_RETURN(auto identity, ParseRecord<wire::IdentityRecord>(stored));
+  if (identity.format() != kFormat) {
+    return absl::FailedPreconditionError(fmt::format(
+        "the metadata has format {} and this program reads format {}; run a newer RedFS",
+        identity.format(), kFormat));
+  }
+  if (identity.cluster() != Raw(cluster)) {
+    return absl::FailedPreconditionError(
+        fmt::format("the metadata belongs to cluster {:016x}, not {:016x}; check the configuration",
+                    identity.cluster(), Raw(cluster)));
+  }
+  return identity;
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const MetaOptions& options) {
   auto store = OpenEmbeddedStore(options);

@@ -9,6 +9,9 @@
 
 namespace redfs::meta {
 
+// Parses an IdentityRecord, and refuses another format or cluster.
+absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, ClusterId cluster);
+
 // Refuses, untouched, another cluster's stores or a newer format; here or when a term begins.
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const MetaOptions& options);
 
