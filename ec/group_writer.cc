@@ -57,6 +57,7 @@ void GroupWriter::Close() {
 
 Task<absl::Status> GroupWriter::Run(Placement placement) {
   durable_ = {store_.NewId(), placement.geometry, std::move(placement.devices)};
+  durable_.narrow = placement.narrow;
   planned_ = durable_;
   encoder_ = ColumnCoder::Encoder(planned_.geometry);
   while (failure_.ok()) {

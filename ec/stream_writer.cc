@@ -155,7 +155,10 @@ Task<absl::Status> StreamWriter::PauseAfter(absl::Status failure) {
   const Instant now = Clock::now();
   const Duration failing_for = now - failing_since_.value_or(now);
   failing_since_ = now - failing_for;
-  if (ErrnoOf(failure) == ENOSPC && failing_for >= kNoSpaceGrace) co_return failure;
+  if (ErrnoOf(failure) == ENOSPC && failing_for >= kNoSpaceGrace &&
+      (!store_.SpaceIsComing() || failing_for >= io_timeout_)) {
+    co_return failure;
+  }
   if (failing_for >= io_timeout_) co_return WithErrno(failure, EIO);
   co_await scope_.Sleep(std::min(failing_for, kLongestPause));
   co_return absl::OkStatus();

@@ -5,15 +5,16 @@
 namespace redfs {
 
 bool CommittedLayout::SetState(FileState state) {
-  if (has_state_ && state.version == state_.version) return false;
+  const bool same_bytes = has_state_ && state.version == state_.version;
+  if (same_bytes && state.moves <= state_.moves) return false;
   Forget();
   has_state_ = true;
   state_ = std::move(state);
-  return true;
+  return !same_bytes;
 }
 
 void CommittedLayout::Add(LayoutRange range) {
-  REDFS_CHECK(has_state_ && range.state.version == state_.version);
+  REDFS_CHECK(has_state_ && range.state.stamp() == state_.stamp());
   known_.Insert(Extent::Hole(range.offset, range.end));
   for (const Extent& extent : range.extents) extents_.Insert(extent);
   for (Group& group : range.groups) Store(std::move(group));
@@ -22,7 +23,8 @@ void CommittedLayout::Add(LayoutRange range) {
 
 void CommittedLayout::Apply(const FileDelta& delta, FileState state) {
   // Any further step means that somebody else changed the layout too.
-  if (Raw(state.version) != Raw(state_.version) + 1 || state.extent_bytes == 0) {
+  if (Raw(state.version) != Raw(state_.version) + 1 || state.moves != state_.moves ||
+      state.extent_bytes == 0) {
     SetState(std::move(state));
     return;
   }

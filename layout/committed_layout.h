@@ -1,4 +1,4 @@
-// The parts of a file's committed layout that this mount knows, all at one version.
+// The parts of a file's committed layout that this mount knows, all with one stamp.
 #pragma once
 
 #include <memory>
@@ -18,10 +18,11 @@ class CommittedLayout {
   bool has_state() const { return has_state_; }
   const FileState& state() const { return state_; }
 
-  // Moves to `state`, forgetting all extents if its version is another. Returns whether it was.
+  // Moves to `state`, forgetting all extents if its stamp is another, and returns whether the
+  // file's bytes may differ. Ignores a state that only lacks some moves.
   bool SetState(FileState state);
 
-  // REQUIRES: `range` is at the version of state().
+  // REQUIRES: `range` has the stamp of state().
   void Add(LayoutRange range);
 
   // Moves to `state`, which committing `delta` led to.

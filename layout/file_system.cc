@@ -5,12 +5,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <set>
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
 #include "layout/data_loop.h"
 #include "layout/open_file.h"
+#include "proto/space.h"
 
 namespace redfs {
 namespace {
@@ -33,6 +33,9 @@ class FileTable final : public FileSystem {
       : pool_(std::move(pool)), meta_(std::move(meta)) {
     meta_->OnDelegationRecalled([this](InodeId inode) {
       if (auto file = Find(inode)) scope_.Spawn(HandOver(std::move(file)));
+    });
+    meta_->OnBytesMoved([this](InodeId inode) {
+      if (auto file = Find(inode); file && !stopped_) scope_.Spawn(ForgetLayout(std::move(file)));
     });
   }
 
@@ -71,6 +74,10 @@ class FileTable final : public FileSystem {
 
   static Task<> HandOver(std::shared_ptr<OpenFile> file) {
     co_await RunOn(file->loop(), file->ReleaseWriter());
+  }
+
+  static Task<> ForgetLayout(std::shared_ptr<OpenFile> file) {
+    co_await RunOn(file->loop(), file->NoteMoved());
   }
 
   Task<> Detach(InodeId inode);
@@ -308,18 +315,8 @@ Task<absl::Status> FileTable::Rename(RenameRequest request) {
 
 Task<absl::StatusOr<SpaceUsage>> FileTable::GetSpaceUsage() {
   CO_ASSIGN_OR_RETURN(const ClusterMap map, co_await meta_->FetchClusterMap());
-  SpaceUsage usage;
-  std::set<std::string_view> domains;
-  for (const DeviceInfo& device : map.devices) {
-    domains.insert(device.failure_domain);
-    usage.total_bytes += device.capacity_bytes;
-    usage.free_bytes += device.capacity_bytes - std::min(device.used_bytes, device.capacity_bytes);
-  }
-  const uint64_t m = map.geometry.m;
-  const uint64_t width = std::clamp<uint64_t>(domains.size(), m + 1, map.geometry.width());
-  usage.total_bytes = usage.total_bytes / width * (width - m);
-  usage.free_bytes = usage.free_bytes / width * (width - m);
-  co_return usage;
+  const UsableSpace space = UsableSpaceOf(map);
+  co_return SpaceUsage{.total_bytes = space.total_bytes, .free_bytes = space.free_bytes};
 }
 
 }  // namespace

@@ -78,6 +78,11 @@ Task<> OpenFile::Close() {
   committed_.Forget();
 }
 
+Task<> OpenFile::NoteMoved() {
+  committed_.Forget();
+  co_return;
+}
+
 void OpenFile::Reclaim() {
   readahead_.Reclaim();
   if (writer_) writer_->stream().Reclaim();

@@ -63,6 +63,9 @@ class OpenFile {
   // Commits, and gives the delegation back.
   Task<> ReleaseWriter();
 
+  // Upkeep has moved some of the file's bytes.
+  Task<> NoteMoved();
+
   // Give memory back.
   void Reclaim();
   void ForgetLayout() { committed_.Forget(); }
@@ -90,6 +93,7 @@ class OpenFile {
   // These need `change_mutex_`.
   Task<absl::Status> EnsureWriter();
   Task<> AdoptTail();
+  Task<absl::Status> RewriteCrowdedBlocks();
   Task<> DropWriter();
   void NoteChange(ByteRange range);
 

@@ -38,7 +38,7 @@ Task<absl::Status> OpenFile::Learn(DataVersion version, ByteRange range) {
 
 Task<absl::Status> OpenFile::FetchLayout(uint64_t offset, bool fresh) {
   CO_ASSIGN_OR_RETURN(LayoutRange range, co_await loop_.FetchLayout(inode_, offset, fresh));
-  if (committed_.has_state() && range.state.version < committed_.state().version) {
+  if (committed_.has_state() && range.state.stamp() < committed_.state().stamp()) {
     if (!fresh) co_return absl::OkStatus();
     co_return RolledBackError();
   }
@@ -59,7 +59,7 @@ Task<absl::Status> OpenFile::ReadOnce(uint64_t offset, std::span<char> destinati
   const ByteRange range{offset, offset + destination.size()};
   for (int attempt = 0; attempt < kAttemptsWithoutPause; ++attempt) {
     CO_RETURN_IF_ERROR(co_await Learn(DataVersion{}, range));
-    const DataVersion version = committed_.state().version;
+    const auto stamp = committed_.state().stamp();
     const absl::Status status =
         co_await MapAndRead(loop_, committed_, live_writer(), offset, destination);
     if (status.ok()) co_return status;
@@ -67,10 +67,10 @@ Task<absl::Status> OpenFile::ReadOnce(uint64_t offset, std::span<char> destinati
 
     // The bytes may have moved, and their old shards been deleted.
     const Mutex::Guard guard = co_await layout_mutex_.Lock();
-    if (committed_.state().version == version) {
+    if (committed_.state().stamp() == stamp) {
       CO_RETURN_IF_ERROR(co_await FetchLayout(offset, /*fresh=*/true));
     }
-    if (committed_.state().version != version) continue;
+    if (committed_.state().stamp() != stamp) continue;
     if (!absl::IsUnavailable(status)) {
       LogError("cannot read inode {} at {}: {}", Raw(inode_), offset, status);
     }

@@ -49,11 +49,35 @@ Task<> OpenFile::AdoptTail() {
   if (read.ok()) writer_->Move(tail.offset, *bytes);
 }
 
+// A block's layout has to fit in a message. So before a block in very many pieces gets more, it is
+// written again as one, holes included. If that fails, so does the call, and nothing is lost.
+Task<absl::Status> OpenFile::RewriteCrowdedBlocks() {
+  constexpr uint64_t kPieceBytes = 1 * kMiB;
+  while (!committed_.state().crowded_blocks.empty()) {
+    const uint64_t start = committed_.state().crowded_blocks.front() * kBlockBytes;
+    const uint64_t end = std::min(size(), start + kBlockBytes);
+    if (start >= end) co_return absl::DataLossError("a crowded block lies past the file's end");
+    for (uint64_t offset = start; offset < end; offset += kPieceBytes) {
+      Buffer bytes =
+          co_await loop_.pool().Acquire(std::min(kPieceBytes, end - offset), MemoryLevel::kStaging);
+      CO_RETURN_IF_ERROR((co_await ReadInto(DataVersion{}, offset, bytes.span())).status());
+      if (writer_lost_) break;
+      writer_->Move(offset, std::move(bytes));
+    }
+    CO_RETURN_IF_ERROR(co_await Commit(CommitReason::kRoutine));
+    if (writer_lost_) co_return absl::AbortedError("the file's delegation was lost");
+  }
+  co_return absl::OkStatus();
+}
+
 Task<absl::StatusOr<uint64_t>> OpenFile::Write(std::optional<uint64_t> offset, Buffer data,
                                                uint64_t losses) {
   const Mutex::Guard guard = co_await change_mutex_.Lock();
   if (losses != this->losses()) co_return last_loss();
   CO_RETURN_IF_ERROR(co_await EnsureWriter());
+  if (!committed_.state().crowded_blocks.empty()) {
+    CO_RETURN_IF_ERROR(co_await RewriteCrowdedBlocks());
+  }
   const uint64_t start = offset.value_or(size());
   if (start > kMaxFileBytes || data.size() > kMaxFileBytes - start) co_return ErrnoError(EFBIG);
   if (!offset) writer_->NoteAppendMode();
@@ -86,6 +110,7 @@ Task<absl::Status> OpenFile::Truncate(uint64_t size) {
 Task<absl::Status> OpenFile::Reshape(ByteRange hole, uint64_t min_size) {
   const Mutex::Guard guard = co_await change_mutex_.Lock();
   CO_RETURN_IF_ERROR(co_await EnsureWriter());
+  CO_RETURN_IF_ERROR(co_await RewriteCrowdedBlocks());
   hole.to = std::min(hole.to, size());
   if (hole.empty() && min_size <= size()) co_return absl::OkStatus();
   if (!hole.empty()) writer_->Punch(hole.from, hole.to);

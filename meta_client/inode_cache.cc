@@ -120,6 +120,13 @@ const std::string* InodeCache::SmallLayout(InodeId inode) const {
   return layout.empty() ? nullptr : &layout;
 }
 
+void InodeCache::DropSmallLayout(InodeId inode) {
+  Entry* const entry = Find(inode);
+  if (entry == nullptr || !entry->content) return;
+  entry->content->layout = std::string();
+  Charge(*entry);
+}
+
 // Returns the rights that still hold.
 uint32_t InodeCache::Learn(Ticket ticket, const wire::Inode& inode) {
   if (inode.rights() == 0) return 0;

@@ -48,6 +48,7 @@ class InodeCache {
   std::optional<std::pair<InodeId, std::string>> NameOf(InodeId inode) const;
   // A serialized wire::Content with the file's whole layout.
   const std::string* SmallLayout(InodeId inode) const;
+  void DropSmallLayout(InodeId inode);
 
   // Learning from replies. What was recalled or changed after the ticket was taken is left out.
 

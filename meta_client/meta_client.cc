@@ -215,6 +215,7 @@ class Client final : public MetaClient, private Tenant {
       CO_ASSIGN_OR_RETURN(const auto content, ParseMessage<wire::Content>(*cached));
       co_return FromWire(content);
     }
+    if (fresh) cache_.DropSmallLayout(inode);
     wire::LayoutRequest request;
     request.set_inode(Raw(inode));
     request.set_offset(offset);
@@ -240,6 +241,9 @@ class Client final : public MetaClient, private Tenant {
   void ReleaseDelegation(InodeId inode) override { delegations_.Release(inode); }
   void OnDelegationRecalled(std::function<void(InodeId)> handler) override {
     delegations_.SetRecallHandler(std::move(handler));
+  }
+  void OnBytesMoved(std::function<void(InodeId)> handler) override {
+    on_moved_ = std::move(handler);
   }
   Task<absl::StatusOr<FileState>> Commit(InodeId inode, Epoch epoch, FileDelta delta) override {
     return delegations_.Commit(inode, epoch, std::move(delta));
@@ -399,6 +403,10 @@ class Client final : public MetaClient, private Tenant {
       const wire::Delegation& wanted = request.delegation();
       delegations_.OnRecall(InodeId{wanted.inode()}, Epoch{wanted.epoch()}, request.urgent());
     }
+    if (const InodeId moved{request.moved()}; moved != InodeId{}) {
+      cache_.DropSmallLayout(moved);
+      if (on_moved_) on_moved_(moved);
+    }
     co_await kernel_.PassOn(request);
     co_return reply;
   }
@@ -408,6 +416,7 @@ class Client final : public MetaClient, private Tenant {
   HeldDelegations delegations_{lease_, cache_};
   HeldLocks locks_{lease_};
   KernelRecalls kernel_{cache_};
+  std::function<void(InodeId)> on_moved_;
 
   std::vector<uint32_t> free_slots_;
   Condition slot_freed_;

@@ -164,6 +164,9 @@ class MetaClient {
   // its caller.
   virtual void OnDelegationRecalled(std::function<void(InodeId)> handler) = 0;
 
+  // `handler` is usually called when upkeep has moved a file's bytes, so that its layout is old.
+  virtual void OnBytesMoved(std::function<void(InodeId)> handler) = 0;
+
   // Applies `delta` atomically and durably, if `epoch` is still the file's. One at a time per file.
   virtual Task<absl::StatusOr<FileState>> Commit(InodeId inode, Epoch epoch, FileDelta delta) = 0;
 

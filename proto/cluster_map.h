@@ -10,6 +10,13 @@
 
 namespace redfs {
 
+// The file system under a device that is a file.
+struct HostDisk {
+  uint64_t id = 0;           // The same for all devices on it; 0 if there is none.
+  uint64_t free_bytes = 0;   // What they may still take from it, together.
+  uint64_t spare_bytes = 0;  // What this device has taken and does not use.
+};
+
 struct DeviceInfo {
   DeviceId id{};
   std::string node;     // The name of the data node that serves it.
@@ -25,12 +32,14 @@ struct DeviceInfo {
   bool up = false;
   std::string failure;    // Why it takes no more writes. Empty for a sound device.
   bool draining = false;  // Its shards are being moved off, and it gets no new ones.
+  HostDisk host_disk;
 };
 
 // A device that a group names and the map does not is gone for good.
 struct ClusterMap {
   Geometry geometry;  // For new groups.
   std::vector<DeviceInfo> devices;
+  bool reclaiming = false;  // Space is short, and more is being freed.
 };
 
 }  // namespace redfs

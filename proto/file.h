@@ -27,6 +27,11 @@ struct FileState {
   uint64_t size = 0;
   uint64_t extent_bytes = 0;  // The sum of the lengths of its extents.
   std::string inline_data;    // The file's first bytes. Empty unless extent_bytes is zero.
+  uint64_t moves = 0;         // Rises when bytes change their place and not their value.
+  std::vector<uint64_t> crowded_blocks;  // In so many pieces that they must be rewritten first.
+
+  // Rises with any change to the layout.
+  std::pair<DataVersion, uint64_t> stamp() const { return {version, moves}; }
 };
 
 // The complete layout of file bytes [offset, end) at one version.

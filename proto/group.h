@@ -60,6 +60,7 @@ struct Group {
   // A column that is rebuilt or moved gets a new shard id, so that no order to delete the old shard
   // or a failed attempt can hit the new one.
   std::map<uint32_t, ShardId> rebuilt;
+  bool narrow = false;  // Failure domains were lacking, so k is less than its file's policy asks.
 
   uint64_t tail_bytes() const { return length - striped_length; }
 

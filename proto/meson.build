@@ -2,7 +2,7 @@ protoc = find_program('protoc')
 
 proto_generated = []
 proto_headers = []
-foreach name : ['store', 'records', 'meta', 'upkeep', 'shard_list', 'recovery']
+foreach name : ['store', 'records', 'meta', 'upkeep', 'shard_list', 'reclaim', 'recovery']
   generated = custom_target(
     name + '_proto',
     input: name + '.proto',
@@ -26,6 +26,7 @@ proto_lib = static_library(
   'names.cc',
   'page_checksum.cc',
   'policy.cc',
+  'space.cc',
   proto_generated,
   dependencies: [base_dep, protobuf_dep],
 )

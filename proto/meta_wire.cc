@@ -68,6 +68,7 @@ wire::Group ToWire(const Group& group) {
     for (const DeviceId device : group.redo->replicas) redo.add_replicas(Raw(device));
   }
   message.set_closed(group.closed);
+  message.set_narrow(group.narrow);
   for (const auto& [column, shard] : group.rebuilt) {
     wire::RebuiltColumn& rebuilt = *message.add_rebuilt();
     rebuilt.set_column(column);
@@ -93,6 +94,7 @@ absl::StatusOr<Group> FromWire(const wire::Group& message) {
   for (const wire::RebuiltColumn& rebuilt : message.rebuilt()) {
     group.rebuilt[rebuilt.column()] = IdFromWire<ShardId>(rebuilt.shard());
   }
+  group.narrow = message.narrow();
   RETURN_IF_ERROR(group.Validate());
   return group;
 }
@@ -157,8 +159,12 @@ absl::StatusOr<FileDelta> FromWire(const wire::CommitRequest& message) {
 }
 
 FileState FromWire(const wire::FileRecord& message) {
-  return {DataVersion{message.version()}, message.size(), message.extent_bytes(),
-          message.inline_data()};
+  return {DataVersion{message.version()},
+          message.size(),
+          message.extent_bytes(),
+          message.inline_data(),
+          message.moves(),
+          {message.crowded_blocks().begin(), message.crowded_blocks().end()}};
 }
 
 absl::StatusOr<LayoutRange> FromWire(const wire::Content& message) {
@@ -171,7 +177,7 @@ absl::StatusOr<LayoutRange> FromWire(const wire::Content& message) {
 }
 
 ClusterMap FromWire(const wire::ClusterMap& message) {
-  ClusterMap map{.geometry = FromWire(message.geometry())};
+  ClusterMap map{.geometry = FromWire(message.geometry()), .reclaiming = message.reclaiming()};
   for (const wire::NodeStatus& status : message.nodes()) {
     const wire::NodeRecord& node = status.node();
     for (const wire::Device& device : node.devices()) {
@@ -191,6 +197,8 @@ ClusterMap FromWire(const wire::ClusterMap& message) {
            .up = status.up(),
            .failure = device.failure(),
            .draining = device.draining()});
+      const wire::HostDisk& disk = device.host_disk();
+      map.devices.back().host_disk = {disk.id(), disk.free_bytes(), disk.spare_bytes()};
     }
   }
   return map;

@@ -30,6 +30,7 @@ absl::StatusOr<Placement> ChoosePlacement(const ClusterMap& map, const Policy& p
         fmt::format("only {} failure domains are in reach, and writing needs {}", domains.size(),
                     geometry.m + 1));
   }
+  placement.narrow = domains.size() < geometry.width();
   geometry.k = std::min<uint32_t>(geometry.k, domains.size() - geometry.m);
   for (const auto& [time, device] : draws) {
     if (domains.erase(device->failure_domain) == 0) continue;

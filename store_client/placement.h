@@ -14,6 +14,7 @@ namespace redfs {
 struct Placement {
   Geometry geometry;
   std::vector<DeviceId> devices;  // One per column.
+  bool narrow = false;            // k has shrunk.
 };
 
 enum class DeviceState : uint8_t { kUsable, kFull, kUnreachable };

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/random.h"
+#include "proto/space.h"
 #include "proto/store.pb.h"
 #include "store_client/page_summer.h"
 
@@ -113,7 +114,10 @@ absl::StatusOr<Placement> StoreClient::ChooseWithout(
     return shunned ? found->second.state : DeviceState::kUsable;
   };
   // A probe that `state_of` starts may replace the map.
-  const ClusterMap map = nodes_.map();
+  ClusterMap map = nodes_.map();
+  for (DeviceInfo& device : map.devices) {
+    if (!background_) device.capacity_bytes -= ReserveBytes(device.capacity_bytes);
+  }
   return ChoosePlacement(map, policy, state_of, random_);
 }
 

@@ -84,6 +84,9 @@ class StoreClient {
   // For other calls to data nodes.
   NodeDirectory& nodes() { return nodes_; }
 
+  // Whether ENOSPC is worth waiting out, because compaction is freeing space.
+  bool SpaceIsComing() const { return !background_ && nodes_.map().reclaiming; }
+
   // Whether a call to the device is expected to fail.
   bool IsSuspect(DeviceId device) { return nodes_.IsSuspect(device); }
 

@@ -1,9 +1,10 @@
 // The rules of each change to the flat namespace.
+#include "server/meta/file_change.h"
+
 #include <algorithm>
-#include <map>
 
 #include "proto/meta_wire.h"
-#include "server/meta/file_table.h"
+#include "server/meta/chores.h"
 #include "server/meta/keys.h"
 
 namespace redfs::meta {
@@ -45,48 +46,7 @@ void TrackShards(Transaction& transaction, InodeId inode, GroupId id, const Grou
   }
 }
 
-// One transaction's working copy of the blocks and groups that it touches.
-class FileChange {
- public:
-  FileChange(Transaction& transaction, InodeId inode, wire::FileRecord file, DeviceSet& freed)
-      : transaction_(transaction),
-        inode_(inode),
-        file_(std::move(file)),
-        stored_blocks_(file_.extent_bytes() == 0 ? 0 : DivideUp(file_.size(), kBlockBytes)),
-        freed_(freed) {}
-
-  Task<absl::Status> Apply(const FileDelta& delta);
-  Task<absl::Status> CloseOpenGroups();
-  Task<absl::Status> Trim();
-  Task<absl::StatusOr<wire::Content>> Finish();
-
- private:
-  struct GroupChange {
-    std::optional<Group> stored;
-    std::optional<Group> group;
-    uint64_t live_bytes = 0;
-  };
-
-  Task<absl::StatusOr<GroupChange*>> OpenGroup(GroupId id);
-  Task<absl::Status> AddData(const Extent& extent);
-  Task<absl::Status> Punch(uint64_t from, uint64_t to);
-  Task<absl::StatusOr<uint64_t>> OpenSomeStoredBlocks(uint64_t first, uint64_t end);
-  void OpenBlock(uint64_t index, const std::vector<Extent>& extents);
-  void Erase(ExtentMap& block, uint64_t from, uint64_t to);
-  absl::Status QueueGarbage(const std::vector<ShardLocation>& garbage);
-  absl::Status WriteBlocks();
-  void WriteGroup(GroupId id, const GroupChange& change);
-  void AddSmallLayout(wire::Content& content);
-
-  Transaction& transaction_;
-  const InodeId inode_;
-  wire::FileRecord file_;
-  uint64_t stored_blocks_;  // Those from this index on are absent, or left to Trim().
-  DeviceSet& freed_;
-  std::map<uint64_t, ExtentMap> blocks_;
-  std::map<GroupId, GroupChange> groups_;
-  std::map<GroupId, uint64_t> erased_bytes_;
-};
+}  // namespace
 
 Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
   if (delta.size > kMaxFileBytes) co_return ErrnoError(EFBIG);
@@ -94,10 +54,11 @@ Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
     co_return BadDelta("it has too much inline data");
   }
   // Inline data may not stand beside extents, even those past the end.
+  const bool may_defer = delta.inline_data.empty();
   const uint64_t trim_from = DivideUp(delta.size, kBlockBytes) + kKeysPerScan;
-  if (trim_from < stored_blocks_ && delta.inline_data.empty()) {
+  if (trim_from < stored_blocks_ && may_defer) {
     stored_blocks_ = trim_from;
-    file_.set_trim_from(trim_from);
+    DeferTrim(trim_from, kMaxBlocks);
   }
   for (const Group& group : delta.groups) {
     CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(group.id));
@@ -107,7 +68,7 @@ Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
   uint64_t data_bytes = 0;
   for (const Extent& extent : delta.extents) {
     if (extent.is_hole()) {
-      CO_RETURN_IF_ERROR(co_await Punch(extent.offset, extent.end()));
+      CO_RETURN_IF_ERROR(co_await Punch(extent.offset, extent.end(), may_defer));
       continue;
     }
     if (extent.end() > delta.size) co_return BadDelta("an extent lies past the end of the file");
@@ -115,7 +76,9 @@ Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
     if (data_bytes > kMaxCommitDataBytes) co_return BadDelta("it covers too much data");
     CO_RETURN_IF_ERROR(co_await AddData(extent));
   }
-  if (delta.size < file_.size()) CO_RETURN_IF_ERROR(co_await Punch(delta.size, kMaxFileBytes));
+  if (delta.size < file_.size()) {
+    CO_RETURN_IF_ERROR(co_await Punch(delta.size, kMaxFileBytes, may_defer));
+  }
   if (!delta.inline_data.empty() && file_.extent_bytes() > 0) {
     co_return BadDelta("it leaves both inline data and extents");
   }
@@ -132,7 +95,7 @@ Task<absl::Status> FileChange::Apply(const FileDelta& delta) {
 }
 
 Task<absl::Status> FileChange::CloseOpenGroups() {
-  if (!file_.open_groups().empty()) file_.set_version(file_.version() + 1);
+  if (!file_.open_groups().empty()) NoteMove();
   for (const wire::WideId& open : file_.open_groups()) {
     const auto id = IdFromWire<GroupId>(open);
     CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(id));
@@ -144,19 +107,62 @@ Task<absl::Status> FileChange::CloseOpenGroups() {
 Task<absl::Status> FileChange::Trim() {
   stored_blocks_ = kMaxBlocks;
   CO_ASSIGN_OR_RETURN(const uint64_t next,
-                      co_await OpenSomeStoredBlocks(file_.trim_from(), kMaxBlocks));
+                      co_await OpenSomeStoredBlocks(file_.trim_from(), file_.trim_to()));
   for (auto& [index, block] : blocks_) Erase(block, 0, kMaxFileBytes);
-  file_.set_trim_from(next == kMaxBlocks ? 0 : next);
+  NoteMove();
+  file_.set_trim_from(next);
+  if (next == file_.trim_to()) {
+    file_.clear_trim_from();
+    file_.clear_trim_to();
+  }
   co_return absl::OkStatus();
+}
+
+void FileChange::DeferTrim(uint64_t first, uint64_t end) {
+  file_.set_trim_from(first);
+  file_.set_trim_to(end);
+  QueueUntidy(transaction_, inode_, file_, {});  // In case its writer does not live to finish it.
+}
+
+Task<absl::StatusOr<uint64_t>> FileChange::Repoint(const std::vector<Extent>& sources,
+                                                   const Copy& copy) {
+  ExtentMap unchanged;  // As holes, which merge.
+  for (const Extent& source : sources) {
+    const uint64_t index = source.offset / kBlockBytes;
+    CO_RETURN_IF_ERROR((co_await OpenSomeStoredBlocks(index, index + 1)).status());
+    const auto block = blocks_.find(index);
+    if (block == blocks_.end()) continue;
+    for (const Extent& now : block->second.Find(source.offset, source.end())) {
+      if (now == source.Clipped(now.offset, now.end())) {
+        unchanged.Insert(Extent::Hole(now.offset, now.end()));
+      }
+    }
+  }
+  for (const Group& group : copy.groups) {
+    CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(group.id));
+    if (change->stored || !group.closed) co_return BadDelta("a copy's group is old, or open");
+    change->group = group;
+  }
+  uint64_t bytes = 0;
+  for (const Extent& target : copy.extents) {
+    for (const Extent& range : unchanged.Find(target.offset, target.end())) {
+      const Extent piece = target.Clipped(range.offset, range.end());
+      CO_RETURN_IF_ERROR(co_await AddData(piece));
+      bytes += piece.length;
+    }
+  }
+  CO_RETURN_IF_ERROR(QueueGarbage(copy.garbage));
+  if (bytes > 0) NoteMove();
+  co_return bytes;
 }
 
 Task<absl::StatusOr<wire::Content>> FileChange::Finish() {
   for (const auto& erased : erased_bytes_) {
     CO_ASSIGN_OR_RETURN(GroupChange* const change, co_await OpenGroup(erased.first));
-    change->live_bytes -= erased.second;
+    change->record.set_live_bytes(change->record.live_bytes() - erased.second);
   }
-  for (const auto& [id, change] : groups_) {
-    if (!change.group || change.live_bytes > change.group->length) {
+  for (auto& [id, change] : groups_) {
+    if (!change.group || change.record.live_bytes() > change.group->length) {
       co_return BadDelta("extents name more than a group holds");
     }
     WriteGroup(id, change);
@@ -178,7 +184,7 @@ Task<absl::StatusOr<FileChange::GroupChange*>> FileChange::OpenGroup(GroupId id)
   if (record) {
     CO_ASSIGN_OR_RETURN(change.stored, FromWire(record->group()));
     change.group = change.stored;
-    change.live_bytes = record->live_bytes();
+    change.record = *record;
   }
   co_return &change;
 }
@@ -188,7 +194,9 @@ Task<absl::Status> FileChange::AddData(const Extent& extent) {
   if (!change->group || extent.position + extent.length > change->group->length) {
     co_return BadDelta("an extent lies outside its group");
   }
-  change->live_bytes += extent.length;
+  change->record.set_live_bytes(change->record.live_bytes() + extent.length);
+  Cover(*change->record.mutable_blocks(),
+        BlockRangeOf(extent.offset / kBlockBytes, DivideUp(extent.end(), kBlockBytes)));
   file_.set_extent_bytes(file_.extent_bytes() + extent.length);
   for (uint64_t index = extent.offset / kBlockBytes; index * kBlockBytes < extent.end(); ++index) {
     CO_RETURN_IF_ERROR((co_await OpenSomeStoredBlocks(index, index + 1)).status());
@@ -200,7 +208,7 @@ Task<absl::Status> FileChange::AddData(const Extent& extent) {
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> FileChange::Punch(uint64_t from, uint64_t to) {
+Task<absl::Status> FileChange::Punch(uint64_t from, uint64_t to, bool may_defer) {
   const uint64_t first = from / kBlockBytes;
   const uint64_t end = DivideUp(to, kBlockBytes);
   // In steps, so that the extents of a large file are never all in memory.
@@ -211,6 +219,11 @@ Task<absl::Status> FileChange::Punch(uint64_t from, uint64_t to) {
     const auto stop = blocks_.lower_bound(next);
     for (auto block = blocks_.lower_bound(step_first); block != stop; ++block) {
       Erase(block->second, from, to);
+    }
+    const uint64_t whole_end = to / kBlockBytes;
+    if (may_defer && next < whole_end && file_.trim_from() == 0) {
+      DeferTrim(next, whole_end);
+      next = whole_end;
     }
   }
   co_return absl::OkStatus();
@@ -261,39 +274,51 @@ absl::Status FileChange::QueueGarbage(const std::vector<ShardLocation>& garbage)
   }
   for (const ShardLocation& shard : garbage) {
     if (named.contains(shard)) return BadDelta("a group names a shard that is listed as garbage");
-    transaction_.Put(keys::DeadShard(shard), "");
-    freed_.insert(shard.device);
   }
+  QueueDeadShards(transaction_, garbage, freed_);
   return absl::OkStatus();
 }
 
 absl::Status FileChange::WriteBlocks() {
+  auto& crowded = *file_.mutable_crowded_blocks();
+  const auto is_rewritten = [this](uint64_t index) { return blocks_.contains(index); };
+  crowded.erase(std::remove_if(crowded.begin(), crowded.end(), is_rewritten), crowded.end());
   for (const auto& [index, block] : blocks_) {
     const std::string key = keys::Block(inode_, index);
     if (block.empty()) {
       transaction_.Delete(key);
       continue;
     }
-    const wire::Extents record = ToWire(block.All());
+    const std::vector<Extent> extents = block.All();
+    const wire::Extents record = ToWire(extents);
     if (block.size() > kMaxBlockExtents || record.groups_size() > int{kMaxBlockGroups}) {
-      return ErrnoError(EFBIG, "4 MiB of the file are in too many pieces; copy it to a new file");
+      return BadDelta("it adds to a crowded block, and does not rewrite it");
+    }
+    if (block.size() > kCrowdedBlockExtents || record.groups_size() > int{kCrowdedBlockGroups}) {
+      crowded.Add(index);
+    }
+    if (IsFragmented(extents)) {
+      QueueUntidy(transaction_, inode_, file_, BlockRangeOf(index, index + 1));
     }
     PutRecord(transaction_, key, record);
   }
   return absl::OkStatus();
 }
 
-void FileChange::WriteGroup(GroupId id, const GroupChange& change) {
+void FileChange::WriteGroup(GroupId id, GroupChange& change) {
   const Group& group = *change.group;
+  wire::GroupRecord& record = change.record;
   TrackShards(transaction_, inode_, id, change.stored ? &*change.stored : nullptr, &group, freed_);
-  if (group.closed && change.live_bytes == 0) {
+  if (group.closed && record.live_bytes() == 0) {
     TrackShards(transaction_, inode_, id, &group, nullptr, freed_);
     transaction_.Delete(keys::Group(inode_, id));
   } else {
-    wire::GroupRecord record;
     *record.mutable_group() = ToWire(group);
-    record.set_live_bytes(change.live_bytes);
     PutRecord(transaction_, keys::Group(inode_, id), record);
+    if (IsWasteful(record)) QueueUntidy(transaction_, inode_, file_, record.blocks());
+    if (group.closed && group.narrow) {
+      QueueNarrow(transaction_, inode_, file_, group.geometry.width());
+    }
   }
 
   auto& open = *file_.mutable_open_groups();
@@ -323,8 +348,6 @@ void FileChange::AddSmallLayout(wire::Content& content) {
   *content.mutable_layout() = std::move(layout);
 }
 
-}  // namespace
-
 Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId mount,
                                                const wire::CommitRequest& request,
                                                DeviceSet& freed) {
@@ -335,7 +358,7 @@ Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId
     co_return co_await ReadContent(transaction, inode);
   }
   if (file.epoch() != request.epoch()) co_return DelegationLostError();
-  if (file.trim_from() != 0) co_return BadDelta("the truncate before it has not finished");
+  if (file.trim_from() != 0) co_return BadDelta("the truncate or punch before it has not finished");
   last_commit.set_origin(Raw(mount));
   last_commit.set_serial(request.sequence());
 
@@ -363,15 +386,40 @@ Task<absl::StatusOr<wire::Content>> TrimSome(Transaction& transaction, InodeId i
   co_return co_await change.Finish();
 }
 
+Task<absl::StatusOr<uint64_t>> MoveExtents(Transaction& transaction, InodeId inode,
+                                           const std::vector<Extent>& sources, const Copy& copy,
+                                           DeviceSet& freed) {
+  CO_ASSIGN_OR_RETURN(auto file,
+                      co_await GetRecord<wire::FileRecord>(transaction, keys::File(inode)));
+  if (!file || file->deleted()) {
+    QueueDeadShards(transaction, copy.garbage, freed);
+    for (const Group& group : copy.groups) QueueDeadShards(transaction, group.Shards(), freed);
+    co_return 0;
+  }
+  FileChange change(transaction, inode, *std::move(file), freed);
+  CO_ASSIGN_OR_RETURN(const uint64_t bytes, co_await change.Repoint(sources, copy));
+  CO_RETURN_IF_ERROR((co_await change.Finish()).status());
+  co_return bytes;
+}
+
+void QueueDeadShards(Transaction& transaction, const std::vector<ShardLocation>& shards,
+                     DeviceSet& freed) {
+  for (const ShardLocation& shard : shards) {
+    transaction.Put(keys::DeadShard(shard), "");
+    freed.insert(shard.device);
+  }
+}
+
 Purge Purge::Of(InodeId inode) {
   return {inode, keys::Blocks(inode, 0, kMaxBlocks), keys::GroupsOf(inode)};
 }
 
 Task<absl::StatusOr<Purge>> PurgeSome(Transaction& transaction, Purge purge, DeviceSet& freed) {
   const std::string key = keys::File(purge.inode);
-  CO_ASSIGN_OR_RETURN(const std::optional<std::string> file, co_await transaction.Get(key));
+  CO_ASSIGN_OR_RETURN(const auto file, co_await GetRecord<wire::FileRecord>(transaction, key));
   purge.done = !file;
   if (purge.done) co_return purge;
+  DropChores(transaction, purge.inode, *file);
 
   CO_ASSIGN_OR_RETURN(const auto blocks, co_await transaction.Scan(purge.blocks, kKeysPerScan));
   for (const KeyValue& block : blocks) {

@@ -27,8 +27,19 @@ Task<absl::Status> FillLayout(Transaction& transaction, InodeId inode,
 
 // Appends the extents of some blocks from `first` on, and returns the offset that they reach.
 Task<absl::StatusOr<uint64_t>> ReadBlocks(Transaction& transaction, InodeId inode, uint64_t first,
-                                          uint64_t file_size, std::vector<Extent>& extents) {
-  KeyRange range = keys::Blocks(inode, first, DivideUp(file_size, kBlockBytes));
+                                          const wire::FileRecord& file,
+                                          std::vector<Extent>& extents) {
+  uint64_t end = DivideUp(file.size(), kBlockBytes);
+  uint64_t reached = kMaxFileBytes;
+  // Blocks that wait to be trimmed are a hole.
+  if (first < file.trim_from() && file.trim_from() < end) {
+    end = file.trim_from();
+    reached = end * kBlockBytes;
+  } else if (first >= file.trim_from()) {
+    first = std::max(first, file.trim_to());
+  }
+  if (first >= end) co_return reached;
+  KeyRange range = keys::Blocks(inode, first, end);
   size_t blocks = 0;
   while (true) {
     CO_ASSIGN_OR_RETURN(const auto page, co_await transaction.Scan(range, kBlocksPerScan));
@@ -40,7 +51,7 @@ Task<absl::StatusOr<uint64_t>> ReadBlocks(Transaction& transaction, InodeId inod
       extents.insert(extents.end(), more.begin(), more.end());
       ++blocks;
     }
-    if (page.size() < kBlocksPerScan) co_return kMaxFileBytes;
+    if (page.size() < kBlocksPerScan) co_return reached;
     range.SkipPast(page.back().key);
   }
 }
@@ -88,12 +99,9 @@ Task<absl::StatusOr<wire::Content>> ReadLayout(Transaction& transaction, InodeId
   wire::Content content;
   CO_ASSIGN_OR_RETURN(*content.mutable_file(), co_await ReadFile(transaction, inode));
   const uint64_t first = std::min(offset, kMaxFileBytes) / kBlockBytes;
-  const uint64_t size = content.file().size();
   std::vector<Extent> extents;
-  uint64_t end = kMaxFileBytes;
-  if (first * kBlockBytes < size) {
-    CO_ASSIGN_OR_RETURN(end, co_await ReadBlocks(transaction, inode, first, size, extents));
-  }
+  CO_ASSIGN_OR_RETURN(const uint64_t end,
+                      co_await ReadBlocks(transaction, inode, first, content.file(), extents));
   wire::Layout& layout = *content.mutable_layout();
   layout.set_offset(first * kBlockBytes);
   layout.set_end(end);

@@ -12,8 +12,12 @@
 
 namespace redfs::meta {
 
-// A commit that would leave more than this in one block is refused with EFBIG, because the block's
-// layout would no longer fit in a message.
+// A block with more than this is crowded: its writer must rewrite it before it accepts more.
+inline constexpr size_t kCrowdedBlockExtents = kMaxDeltaExtents / 2;
+inline constexpr size_t kCrowdedBlockGroups = 4 * 1024;
+
+// That leaves room for the two deltas that the writer may have accepted already. A commit that
+// would leave more than this is refused, because the layout would no longer fit in a message.
 inline constexpr size_t kMaxBlockExtents = 128 * 1024;
 inline constexpr size_t kMaxBlockGroups = 16 * 1024;
 
@@ -44,7 +48,7 @@ Task<absl::StatusOr<std::vector<Extent>>> ReadBlock(Transaction& transaction, In
 using DeviceSet = std::set<DeviceId>;
 
 // Applies the delta if the request's epoch is the file's. Repeating the last commit does nothing.
-// A large truncate sets the size, and leaves most of the blocks past it to TrimSome().
+// A large truncate or punch hides its blocks at once, and leaves most of them to TrimSome().
 Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId mount,
                                                const wire::CommitRequest& request,
                                                DeviceSet& freed);
@@ -53,9 +57,27 @@ Task<absl::StatusOr<wire::Content>> CommitFile(Transaction& transaction, MountId
 Task<absl::StatusOr<wire::Content>> RaiseEpoch(Transaction& transaction, InodeId inode,
                                                DeviceSet& freed);
 
-// Removes a bounded part of what a truncate has left. No commit is taken until all of it has gone.
+// Removes a bounded part of those hidden blocks. No commit is taken until all of them have gone.
 Task<absl::StatusOr<wire::Content>> TrimSome(Transaction& transaction, InodeId inode,
                                              DeviceSet& freed);
+
+// Bytes of a file that upkeep has written a second time.
+struct Copy {
+  std::vector<Extent> extents;
+  std::vector<Group> groups;
+  std::vector<ShardLocation> garbage;
+};
+
+// Repoints the parts of `sources` that the file still has, and returns their size. What is not used
+// of the copy is freed. It needs no delegation: deltas name file offsets, so a writer is
+// unaffected. REQUIRES: no source crosses a block.
+Task<absl::StatusOr<uint64_t>> MoveExtents(Transaction& transaction, InodeId inode,
+                                           const std::vector<Extent>& sources, const Copy& copy,
+                                           DeviceSet& freed);
+
+// REQUIRES: no group names them, and none can come to.
+void QueueDeadShards(Transaction& transaction, const std::vector<ShardLocation>& shards,
+                     DeviceSet& freed);
 
 // Where the deletion of a file has got to.
 struct Purge {

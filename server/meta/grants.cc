@@ -133,6 +133,14 @@ Grants::Holder& Grants::Hold(MountId mount, InodeId inode) {
   return *holder;
 }
 
+void Grants::TellMoved(InodeId inode) {
+  const auto held = holders_.find(inode);
+  if (held == holders_.end()) return;
+  wire::RecallRequest request;
+  request.set_moved(Raw(inode));
+  for (const Holder& holder : held->second) sessions_.Tell(sessions_.Get(holder.mount), request);
+}
+
 bool Grants::Pin(MountId mount, InodeId inode) {
   if (doomed_.contains(inode)) return false;
   Hold(mount, inode);

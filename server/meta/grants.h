@@ -64,6 +64,9 @@ class Grants {
   uint32_t Grant(const Caller& caller, InodeId inode, uint32_t rights, Moment since,
                  const Change* own);
 
+  // Tells the mounts that cache the file that its bytes have moved, and does not wait.
+  void TellMoved(InodeId inode);
+
   // Keeps the inode in being for the mount, or returns false if it is too late for that.
   bool Pin(MountId mount, InodeId inode);
 

@@ -106,6 +106,7 @@ std::optional<InodeId> FileOf(std::string_view key) {
   size_t offset = 0;
   if (key.starts_with('F')) offset = kTagBytes + sizeof(uint16_t);
   if (key.starts_with('D') || key.starts_with('X')) offset = kTagBytes + kWordBytes;
+  if (key.starts_with('Q')) offset = kTagBytes + sizeof(uint8_t);
   if (offset == 0 || key.size() < offset + kWordBytes) return std::nullopt;
   return InodeId{WordAt(key, offset)};
 }
@@ -146,6 +147,11 @@ ShardLocation LocationOfDamagedShard(std::string_view key) {
   return {DeviceId{WordAt(key, kTagBytes)},
           {WordAt(key, key.size() - 2 * kWordBytes), WordAt(key, key.size() - kWordBytes)}};
 }
+
+std::string Chore(uint8_t queue, InodeId inode) {
+  return "Q" + BigEndian(queue) + BigEndian(inode);
+}
+KeyRange Chores(uint8_t queue) { return WithPrefix("Q" + BigEndian(queue)); }
 
 std::string DeadShard(const ShardLocation& location) {
   return "S" + BigEndian(location.device) + BigEndian(location.shard);

@@ -93,6 +93,10 @@ KeyRange AllDamagedShards();
 IndexedGroup GroupOfDamagedShard(std::string_view key);
 ShardLocation LocationOfDamagedShard(std::string_view key);
 
+// See chores.h.
+std::string Chore(uint8_t queue, InodeId inode);
+KeyRange Chores(uint8_t queue);
+
 std::string DeadShard(const ShardLocation& location);
 KeyRange DeadShardsOn(DeviceId device);
 KeyRange AllDeadShards();

@@ -4,6 +4,7 @@ meta_server_lib = static_library(
   'backup_format.cc',
   'backup_shards.cc',
   'backups.cc',
+  'chores.cc',
   'dead_shards.cc',
   'delegations.cc',
   'file_change.cc',

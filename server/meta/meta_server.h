@@ -26,6 +26,10 @@ struct UpkeepOptions {
   // The part of the time for which upkeep runs while programs read or write.
   double busy_share = 0.1;
   bool rebalance = true;
+  // How long a file must be left alone before it is compacted, unless space is short.
+  Duration compaction_delay = std::chrono::seconds(10);
+  // Between sweeps for orphaned shards, when no fault calls for one.
+  Duration sweep_period = std::chrono::hours(1);
 };
 
 struct MetaOptions {

@@ -30,6 +30,7 @@ wire::NodeRecord RecordOf(const wire::Heartbeat& heartbeat) {
     device.set_shards(report.shards());
     device.set_device_class(report.device_class());
     device.set_failure(report.failure());
+    *device.mutable_host_disk() = report.host_disk();
     if (report.has_lane()) *device.mutable_lane() = report.lane();
   }
   return record;

@@ -76,6 +76,8 @@ class Sessions {
   bool in_grace() const { return !awaited_.empty() && Clock::now() < grace_ends_at_; }
   Task<> AwaitGraceEnd();
   void NoteReclaimed(MountId mount);
+  // Whether the mount is from the last run, and may yet come back and claim what it held.
+  bool IsAbsent(MountId mount) const { return absent_.contains(mount); }
   // Fences those that missed the grace period, since any of them may hold any lock.
   Task<absl::Status> FenceAbsent();
 

@@ -221,7 +221,7 @@ TEST_CASE("a dropped redo and garbage are deleted, and a new epoch closes open g
   const FileState state = Write(a, file, {.size = 100, .groups = {group}, .garbage = {garbage}});
   CHECK(node.Drain() == Shards{{DeviceId{1}, {7, 0}}, {DeviceId{2}, {7, 0}}, garbage});
 
-  CHECK(Must(Await(rig.Mount().AcquireDelegation(file))).state.version > state.version);
+  CHECK(Must(Await(rig.Mount().AcquireDelegation(file))).state.stamp() > state.stamp());
   group.closed = true;
   CHECK(WholeLayout(a, file).groups == std::vector{group});
   CHECK(node.Drain() == ShardsOf(unused));
