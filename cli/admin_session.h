@@ -7,6 +7,7 @@
 
 #include "base/loop.h"
 #include "cli/config.h"
+#include "meta_client/cluster_status.h"
 #include "recovery/meta_link.h"
 
 namespace redfs {
@@ -20,6 +21,8 @@ class AdminSession {
 
   const ClusterConfig& config() const { return config_; }
   const TransportOptions& transport_options() const { return options_; }
+  // As it was when the session began.
+  const ClusterStatus& status() const { return status_; }
   const recovery::MetaLink& link() const { return *link_; }
 
   template <typename T>
@@ -35,6 +38,7 @@ class AdminSession {
   const TransportOptions options_;
   const std::unique_ptr<Loop> loop_;
   const std::unique_ptr<Transport> transport_ = Transport::Tcp(options_, nullptr);
+  ClusterStatus status_;
   std::optional<recovery::MetaLink> link_;
 };
 

@@ -8,6 +8,7 @@
 #include "cli/json.h"
 #include "cli/subcommands.h"
 #include "cli/values.h"
+#include "server/meta/guard.h"
 
 namespace redfs {
 namespace {
@@ -58,6 +59,22 @@ std::string FormatTime(const wire::Time& time) {
 std::string Describe(const wire::BackupRecord& backup) {
   return fmt::format("{} of {}, {}", backup.id(), FormatTime(backup.taken_at()),
                      FormatSize(backup.bytes()));
+}
+
+std::string DescribeBackups(const wire::RecoveryStatus& status) {
+  const std::string latest = status.has_backup() ? Describe(status.backup()) : "none yet";
+  if (status.backup_interval_ms() == 0) return latest + "; no schedule";
+  return fmt::format("{}; every {} while it changes", latest,
+                     absl::FormatDuration(absl::Milliseconds(status.backup_interval_ms())));
+}
+
+std::vector<std::string> ProblemsOf(const wire::RecoveryStatus& status) {
+  std::vector<std::string> problems;
+  if (status.has_hold()) problems.push_back(meta::Describe(status.hold()));
+  if (!status.backup_failure().empty()) {
+    problems.push_back(fmt::format("The last metadata backup failed: {}.", status.backup_failure()));
+  }
+  return problems;
 }
 
 void AddBackup(CommandLine& program) {

@@ -21,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr auto kRequired = ConfigTable::Need::kRequired;
 constexpr uint32_t kMaxStoreThreads = 256;
+constexpr uint32_t kMaxBackupsKept = 1000;
 constexpr uint32_t kMaxNumaNode = 1023;
 template <typename Options>
 constexpr uint64_t kMinServerMemoryBytes = (std::is_same_v<Options, MetaOptions> ? 32 : 128) * kMiB;
@@ -135,6 +136,8 @@ absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path
     table.Read("data_shards", options.geometry.k, CountIn(1, kMaxDataShards));
     table.Read("parity_shards", options.geometry.m, CountIn(1, kMaxParityShards));
     table.Read("lease", options.lease, ParseDuration);
+    table.Read("backup_interval", options.backup_interval, ParsePeriod);
+    table.Read("backups_kept", options.backups_kept, CountIn(1, kMaxBackupsKept));
   };
   ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));
   if (options.listen.host.empty()) {

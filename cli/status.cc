@@ -4,8 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "base/loop.h"
-#include "cli/ask_cluster.h"
+#include "cli/admin_session.h"
+#include "cli/backup.h"
 #include "cli/commands.h"
 #include "cli/json.h"
 #include "cli/values.h"
@@ -14,6 +14,7 @@ namespace redfs {
 namespace {
 
 struct Summary {
+  wire::RecoveryStatus recovery;
   uint64_t capacity_bytes = 0;
   uint64_t used_bytes = 0;
   uint64_t shards = 0;
@@ -22,8 +23,9 @@ struct Summary {
   std::vector<std::string> notes;     // What this cluster cannot survive, by its nature.
 };
 
-Summary Summarize(const ClusterConfig& config, const ClusterStatus& status) {
-  Summary summary;
+Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
+                  const wire::RecoveryStatus& recovery) {
+  Summary summary{.recovery = recovery, .problems = ProblemsOf(recovery)};
   std::set<std::string> domains_up;
   std::set<std::string> nodes_down;
   for (const DeviceInfo& device : status.map.devices) {
@@ -78,6 +80,9 @@ void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
                        {"k", status.map.geometry.k},
                        {"m", status.map.geometry.m},
                        {"metadata_redundancy", status.metadata_redundancy},
+                       {"deletions_held", summary.recovery.has_hold()},
+                       {"backup_id", JsonInteger(summary.recovery.backup().id())},
+                       {"backup_time", summary.recovery.backup().taken_at().seconds()},
                        {"mounts", JsonInteger(status.mounts)},
                        {"inodes", JsonInteger(status.inodes)},
                        {"pending_file_deletions", JsonInteger(status.pending_file_deletions)},
@@ -96,6 +101,7 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
   fmt::print("Data      {}+{} erasure code, {} of {} devices up\n", geometry.k, geometry.m,
              summary.devices_up, status.map.devices.size());
   fmt::print("Metadata  {}\n", status.metadata_redundancy);
+  fmt::print("Backup    {}\n", DescribeBackups(summary.recovery));
   fmt::print("Space     {} used of {}, parity included\n", FormatSize(summary.used_bytes),
              FormatSize(summary.capacity_bytes));
   fmt::print("Inodes    {}\nMounts    {}\n", status.inodes, status.mounts);
@@ -119,16 +125,15 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
 }  // namespace
 
 absl::Status StatusCommand::Run() const {
-  ASSIGN_OR_RETURN(const ClusterConfig config, ResolveCluster(source, key_file));
-  ASSIGN_OR_RETURN(const TransportOptions transport, config.LoadTransport());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Loop> loop, Loop::Create());
-  ASSIGN_OR_RETURN(ClusterStatus status, loop->Run(AskCluster(config, transport)));
+  ASSIGN_OR_RETURN(const auto session, AdminSession::Open(source, key_file));
+  ASSIGN_OR_RETURN(const auto recovery, session->Await(session->link().Status()));
+  ClusterStatus status = session->status();
 
   // Shorter names first, so that node10 follows node9.
   std::ranges::sort(status.map.devices, {}, [](const DeviceInfo& device) {
     return std::tuple(device.node.size(), std::string_view(device.node), device.id);
   });
-  (json ? PrintAsJson : PrintAsText)(status, Summarize(config, status));
+  (json ? PrintAsJson : PrintAsText)(status, Summarize(session->config(), status, recovery));
   return absl::OkStatus();
 }
 

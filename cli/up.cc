@@ -10,11 +10,13 @@
 #include "absl/strings/str_join.h"
 #include "base/loop.h"
 #include "cli/ask_cluster.h"
+#include "cli/backup.h"
 #include "cli/commands.h"
 #include "cli/files.h"
 #include "cli/local_cluster.h"
 #include "cli/process.h"
 #include "cli/values.h"
+#include "recovery/meta_link.h"
 
 namespace redfs {
 namespace {
@@ -97,6 +99,20 @@ Task<absl::Status> Greet(const TransportOptions& options, const Address& address
   const auto connection = co_await transport->Connect(address, nullptr);
   co_await transport->Stop();
   co_return connection.status();
+}
+
+Task<absl::StatusOr<wire::RecoveryStatus>> AskGuard(const ClusterConfig& config,
+                                                    const TransportOptions& options) {
+  const std::unique_ptr<Transport> transport = Transport::Tcp(options, nullptr);
+  const auto link = co_await recovery::MetaLink::Connect(*transport, config.metadata_servers);
+  absl::StatusOr<wire::RecoveryStatus> status;
+  if (link.ok()) {
+    status = co_await link->Status();
+  } else {
+    status = link.status();
+  }
+  co_await transport->Stop();
+  co_return status;
 }
 
 class Starter {
@@ -221,6 +237,8 @@ absl::Status UpCommand::Run() const {
   fmt::print("The cluster is up: {} data nodes of {} each.\n", shape.nodes,
              FormatSize(shape.node_bytes));
   fmt::print("Mount it with: redfs mount {} MOUNTPOINT\n", ShellQuote(cluster.config().source));
+  ASSIGN_OR_RETURN(const auto guard, loop->Run(AskGuard(cluster.config(), transport)));
+  for (const std::string& problem : ProblemsOf(guard)) fmt::print("Problem: {}\n", problem);
   return absl::OkStatus();
 }
 

@@ -105,6 +105,12 @@ absl::StatusOr<Duration> ParseDuration(std::string_view text) {
   return std::chrono::round<Duration>(time);
 }
 
+absl::StatusOr<Duration> ParsePeriod(std::string_view text) {
+  const std::string word = NormalizeName(text);
+  if (word == "off" || word == "never" || word == "false" || word == "0") return Duration::zero();
+  return ParseDuration(text);
+}
+
 absl::StatusOr<uint32_t> ParseCount(std::string_view text, uint32_t minimum, uint32_t maximum) {
   uint32_t count = 0;
   if (!absl::SimpleAtoi(std::string(text), &count) || count < minimum || count > maximum) {

@@ -16,6 +16,9 @@ absl::StatusOr<uint64_t> ParseSize(std::string_view text, uint64_t minimum = 0);
 // "30", "0.5", "500ms", "10 min". Seconds unless there is a unit; from 1 ms to a year.
 absl::StatusOr<Duration> ParseDuration(std::string_view text);
 
+// The same for something that recurs, or zero for "off", "never", "false" or "0".
+absl::StatusOr<Duration> ParsePeriod(std::string_view text);
+
 absl::StatusOr<uint32_t> ParseCount(std::string_view text, uint32_t minimum, uint32_t maximum);
 
 // For people, and rounded: "512 B", "64 GiB", "1.5 TiB".

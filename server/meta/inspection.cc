@@ -78,8 +78,9 @@ void Inspection::DropAbandoned() {
 }
 
 Task<> Inspection::Watch() {
-  while (!snapshots_.empty()) {
-    if (!co_await watcher_.Sleep(kWatchPeriod)) break;
+  bool running = true;
+  while (running && !snapshots_.empty()) {
+    running = co_await watcher_.Sleep(kWatchPeriod);
     DropAbandoned();
   }
 }

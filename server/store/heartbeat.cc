@@ -49,6 +49,7 @@ Task<> Heartbeat::Stop() {
   wake_.NotifyAll();
   if (connection_) connection_->Close();
   co_await tasks_.Join();
+  co_await witness_.Stop();
 }
 
 Task<> Heartbeat::Run() {
@@ -95,6 +96,7 @@ Task<absl::Status> Heartbeat::Beat(Address server) {
   CO_ASSIGN_OR_RETURN(auto orders, ParseMessage<wire::HeartbeatReply>(answer));
   deleted_.erase(deleted_.begin(), deleted_.begin() + report.deleted_size());
 
+  witness_.Set(orders.witness());
   absl::flat_hash_set<MountId> fenced;
   for (const uint64_t mount : orders.fenced_mounts()) fenced.insert(MountId{mount});
   fenced_.Replace(std::move(fenced));
@@ -109,6 +111,7 @@ Task<wire::Heartbeat> Heartbeat::Report() {
   report.set_address(addresses_.front().ToString());
   for (const std::string& host : options_.transport.rdma_hosts) report.add_rdma_addresses(host);
   report.set_failure_domain(options_.failure_domain);
+  witness_.AddTo(report);
   report.set_foreground_bytes(foreground_.Take());
   std::vector<Task<absl::Status>> descriptions;
   for (const auto& [id, device] : devices_) {

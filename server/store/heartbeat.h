@@ -11,6 +11,7 @@
 #include "server/store/foreground_meter.h"
 #include "server/store/hosted_device.h"
 #include "server/store/store_server.h"
+#include "server/store/witness_file.h"
 
 namespace redfs::store {
 
@@ -30,6 +31,7 @@ class Heartbeat {
 
   const FenceList& fenced() const { return fenced_; }
   ForegroundMeter& foreground() { return foreground_; }
+  WitnessFile& witness() { return witness_; }
 
  private:
   Task<> Run();
@@ -46,6 +48,7 @@ class Heartbeat {
   ForegroundMeter foreground_;
   std::shared_ptr<Connection> connection_;
   FenceList fenced_;
+  WitnessFile witness_;
   std::vector<wire::ShardOnDevice> deleted_;  // Not reported yet.
   absl::flat_hash_set<DeviceId> deleting_;
   bool stopping_ = false;

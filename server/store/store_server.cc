@@ -40,6 +40,7 @@ class Node final : public StoreServer {
 
   Task<absl::Status> Open() {
     CO_ASSIGN_OR_RETURN(std::vector<AttachedDevice> attached, co_await Attach());
+    if (!options_.attach) CO_RETURN_IF_ERROR(heartbeat_.witness().Open(options_.state_directory));
     std::vector<std::optional<int>> numa_nodes;
     for (const AttachedDevice& device : attached) numa_nodes.push_back(device.numa_node);
     const LanePlan plan = LanePlan::For(numa_nodes, std::min(LaneCount(options_), attached.size()));
