@@ -12,6 +12,8 @@
 #include <climits>
 #include <system_error>
 
+#include "rpc/frame.h"
+
 namespace redfs {
 namespace {
 
@@ -21,7 +23,8 @@ constexpr int kPipeBytes = 1 * kMiB;  // The most that Linux allows by default.
 // The first bytes each way inside TLS. Its layout is the same in every protocol version.
 struct Hello {
   uint32_t version = kProtocolVersion;
-  uint32_t wants_encryption = 0;
+  uint16_t wants_encryption = 0;
+  uint16_t wants_rdma = 0;
 };
 
 unsigned CopyKey(SSL* tls, unsigned char* out, unsigned room) {
@@ -67,7 +70,8 @@ void SecureSocket::TlsDeleter::operator()(ssl_st* tls) const { SSL_free(tls); }
 SecureSocket::SecureSocket(Fd socket, std::string peer)
     : socket_(std::move(socket)), watch_(socket_.get()), peer_(std::move(peer)) {}
 
-Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role, bool encrypt) {
+Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role, bool encrypt,
+                                           bool rdma) {
   tls_.reset(SSL_new(context.get()));
   SSL* tls = tls_.get();
   REDFS_CHECK(tls != nullptr && SSL_set_fd(tls, socket_.get()) == 1);
@@ -79,12 +83,11 @@ Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role,
   CO_RETURN_IF_ERROR(co_await DriveTls(negotiate));
   if (SSL_session_reused(tls) != 1) co_return Lost("it did not prove the cluster key");
 
-  const Hello ours{.wants_encryption = encrypt && !PeerIsLoopback() ? 1U : 0U};
+  const Hello ours{.wants_encryption = encrypt && !PeerIsLoopback(), .wants_rdma = rdma};
   Hello theirs{.version = 0};
-  const std::function<int()> greet = [&] { return SSL_write(tls, &ours, sizeof ours); };
-  const std::function<int()> listen = [&] { return SSL_read(tls, &theirs, sizeof theirs); };
-  CO_RETURN_IF_ERROR(co_await DriveTls(greet));
-  CO_RETURN_IF_ERROR(co_await DriveTls(listen));
+  const std::span<char> their_bytes(reinterpret_cast<char*>(&theirs), sizeof theirs);
+  CO_RETURN_IF_ERROR(co_await SendSecret(BytesOf(ours)));
+  CO_RETURN_IF_ERROR(co_await ReceiveSecret(their_bytes));
   if (theirs.version != kProtocolVersion) {
     co_return absl::FailedPreconditionError(
         fmt::format("{} speaks protocol version {} and this program version {}: run the same "
@@ -96,8 +99,25 @@ Task<absl::Status> SecureSocket::Handshake(const TlsContext& context, Role role,
     constexpr std::string_view kAlgorithm = "reno";
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kAlgorithm.data(), kAlgorithm.size());
   }
+  agreed_on_rdma_ = rdma && theirs.wants_rdma != 0;
   // OpenSSL reads no further than the record that it needs, so the rest is still in the socket.
-  if (ours.wants_encryption == 0 && theirs.wants_encryption == 0) tls_.reset();
+  if (ours.wants_encryption == 0 && theirs.wants_encryption == 0 && !agreed_on_rdma_) tls_.reset();
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> SecureSocket::SendSecret(std::string_view bytes) {
+  REDFS_CHECK(tls_ != nullptr);
+  return DriveTls([this, bytes] { return SSL_write(tls_.get(), bytes.data(), bytes.size()); });
+}
+
+Task<absl::Status> SecureSocket::ReceiveSecret(std::span<char> bytes) {
+  REDFS_CHECK(tls_ != nullptr);
+  int received = 0;
+  const std::function<int()> step = [&] {
+    return received = SSL_read(tls_.get(), bytes.data(), bytes.size());
+  };
+  CO_RETURN_IF_ERROR(co_await DriveTls(step));
+  if (received != std::ssize(bytes)) co_return Lost("it sent a truncated greeting");
   co_return absl::OkStatus();
 }
 

@@ -42,7 +42,14 @@ class SecureSocket {
   SecureSocket(Fd socket, std::string peer);
 
   // Proves the key both ways, compares protocol versions, and leaves TLS if neither end wants it.
-  Task<absl::Status> Handshake(const TlsContext& context, Role role, bool encrypt);
+  Task<absl::Status> Handshake(const TlsContext& context, Role role, bool encrypt,
+                               bool rdma = false);
+
+  // Whether both ends asked for RDMA. Then the socket stays inside TLS, for these two, which move
+  // one record of a size that both ends know.
+  bool agreed_on_rdma() const { return agreed_on_rdma_; }
+  Task<absl::Status> SendSecret(std::string_view bytes);
+  Task<absl::Status> ReceiveSecret(std::span<char> bytes);
 
   // Move as many bytes as can be moved now; 0 means "wait". The end of the stream is an error.
   // `more` says that further bytes follow at once.
@@ -85,6 +92,7 @@ class SecureSocket {
   Fd pipe_out_;
   size_t piped_bytes_ = 0;
   bool shut_down_ = false;
+  bool agreed_on_rdma_ = false;
 };
 
 }  // namespace redfs

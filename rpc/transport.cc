@@ -1,4 +1,4 @@
-// The TCP transport: resolves, connects, listens and accepts.
+// Resolves, connects, listens and accepts. Every connection begins on TCP, and may move to RDMA.
 #include "rpc/transport.h"
 
 #include <netdb.h>
@@ -9,12 +9,19 @@
 #include <list>
 
 #include "base/log.h"
+#include "base/metrics.h"
 #include "base/threads.h"
+#include "rpc/on_demand_connection.h"
+#include "rpc/rdma_connection.h"
+#include "rpc/rdma_handshake.h"
 #include "rpc/secure_socket.h"
 #include "rpc/tcp_connection.h"
 
 namespace redfs {
 namespace {
+
+Gauge tcp_connections("rpc_tcp_connections");
+Gauge rdma_connections("rpc_rdma_connections");
 
 // Further connections wait in the kernel's queue.
 constexpr size_t kMaxIncomingHandshakes = 512;
@@ -57,17 +64,18 @@ Fd NewSocket(int family) {
   return fd;
 }
 
-class TcpTransport final : public Transport {
+class NetworkTransport final : public Transport {
  public:
-  TcpTransport(const TransportOptions& options, BufferPool* pool)
+  NetworkTransport(const TransportOptions& options, BufferPool* pool)
       : options_(options), pool_(pool), tls_(options.key) {}
 
   Task<absl::StatusOr<std::shared_ptr<Connection>>> Connect(Address address,
                                                             Service* service) override {
-    return scope_.Run(Dial(std::move(address), service));
+    return scope_.Run(ConnectOnDemand(std::move(address), service));
   }
 
   absl::StatusOr<Address> Listen(const Address& address, Service& service) override {
+    RETURN_IF_ERROR(PrepareToOfferRdma());
     ASSIGN_OR_RETURN(const ResolvedAddresses found, Resolve(address, AI_PASSIVE));
     Fd fd = NewSocket(found->ai_family);
     sockaddr_storage bound{};
@@ -92,7 +100,7 @@ class TcpTransport final : public Transport {
   // Has Stop() call `close`, for as long as this lives.
   class Closer {
    public:
-    Closer(TcpTransport& transport, std::function<void()> close)
+    Closer(NetworkTransport& transport, std::function<void()> close)
         : list_(transport.closers_), entry_(list_.insert(list_.end(), std::move(close))) {
       if (transport.stopped_) (*entry_)();
     }
@@ -104,6 +112,33 @@ class TcpTransport final : public Transport {
     std::list<std::function<void()>>& list_;
     std::list<std::function<void()>>::iterator entry_;
   };
+
+  absl::Status PrepareToOfferRdma() {
+    if (options_.kind != TransportKind::kRdma || !rdma_hosts_.empty()) return absl::OkStatus();
+    if (options_.rdma_hosts.size() > RdmaOffer::kMaxListeners) {
+      return absl::InvalidArgumentError(
+          fmt::format("give at most {} addresses for RDMA", RdmaOffer::kMaxListeners));
+    }
+    std::vector<IpEndpoint> hosts;
+    for (const std::string& host : options_.rdma_hosts) {
+      ASSIGN_OR_RETURN(const ResolvedAddresses found, Resolve({host, 0}, 0));
+      RETURN_IF_ERROR(
+          RdmaHandshake::CheckHost(hosts.emplace_back(IpEndpoint::Of(*found->ai_addr))));
+    }
+    rdma_hosts_ = std::move(hosts);
+    return absl::OkStatus();
+  }
+
+  Task<absl::StatusOr<std::shared_ptr<Connection>>> ConnectOnDemand(Address address,
+                                                                    Service* service) {
+    CO_ASSIGN_OR_RETURN(std::shared_ptr<Connection> link, co_await Dial(address, service));
+    // An end that may be called has to stay within reach.
+    if (service != nullptr || dynamic_cast<RdmaConnection*>(link.get()) == nullptr) co_return link;
+    auto connection = std::make_shared<OnDemandConnection>(
+        std::move(link), [this, address] { return Dial(address, nullptr); }, options_.idle_limit);
+    scope_.Spawn(Run(connection));
+    co_return connection;
+  }
 
   Task<absl::StatusOr<std::shared_ptr<Connection>>> Dial(Address address, Service* service) {
     absl::StatusOr<ResolvedAddresses> found = Resolve(address, AI_NUMERICHOST);
@@ -136,13 +171,35 @@ class TcpTransport final : public Transport {
     const Closer closer(*this, [&socket] { socket->Shutdown(); });
     Timer deadline;
     deadline.Set(options_.silence_limit, [&socket] { socket->Shutdown(); });
-    CO_RETURN_IF_ERROR(co_await socket->Handshake(tls_, role, options_.encrypt));
-    auto connection = std::make_shared<TcpConnection>(socket, service, pool_, options_, scope_);
-    scope_.Spawn(Run(connection));
+    const bool is_client = role == SecureSocket::Role::kClient;
+    const bool rdma = is_client ? options_.kind == TransportKind::kRdma : !rdma_hosts_.empty();
+    CO_RETURN_IF_ERROR(co_await socket->Handshake(tls_, role, options_.encrypt, rdma));
+    deadline.Cancel();
+    if (!socket->agreed_on_rdma()) {
+      auto connection = std::make_shared<TcpConnection>(socket, service, pool_, options_, scope_);
+      scope_.Spawn(RunCounted(connection, tcp_connections));
+      co_return connection;
+    }
+
+    RdmaHandshake handshake(*socket, options_.silence_limit);
+    const Closer interrupter(*this, [&handshake] { handshake.Interrupt(); });
+    Task<RdmaHandshake::Result> move =
+        is_client ? handshake.Connect() : handshake.Accept(rdma_hosts_);
+    CO_ASSIGN_OR_RETURN(std::unique_ptr<RdmaStream> stream, co_await move);
+    auto connection =
+        RdmaConnection::Start(socket, std::move(stream), service, pool_, options_, scope_);
+    scope_.Spawn(RunCounted(connection, rdma_connections));
     co_return connection;
   }
 
-  Task<> Run(std::shared_ptr<TcpConnection> connection) {
+  Task<> RunCounted(std::shared_ptr<ConnectionCore> connection, Gauge& count) {
+    count.Add(1);
+    co_await Run(std::move(connection));
+    count.Add(-1);
+  }
+
+  template <typename Kind>
+  Task<> Run(std::shared_ptr<Kind> connection) {
     const Closer closer(*this, [&connection] { connection->Close(); });
     co_await connection->Run();
   }
@@ -186,6 +243,7 @@ class TcpTransport final : public Transport {
   const TransportOptions options_;
   BufferPool* const pool_;
   const TlsContext tls_;
+  std::vector<IpEndpoint> rdma_hosts_;
   std::unique_ptr<WorkerPool> resolver_;
   std::list<std::function<void()>> closers_;
   size_t incoming_handshakes_ = 0;
@@ -200,13 +258,17 @@ std::unique_ptr<Transport> Transport::Create(const TransportOptions& options, Bu
   if (options.substitute) return options.substitute(options, pool);
   // OpenSSL writes to sockets with write(2).
   REDFS_CHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
-  return std::make_unique<TcpTransport>(options, pool);
+  return std::make_unique<NetworkTransport>(options, pool);
 }
 
 std::unique_ptr<Transport> Transport::Tcp(const TransportOptions& options, BufferPool* pool) {
   TransportOptions tcp = options;
   tcp.kind = TransportKind::kTcp;
   return Create(tcp, pool);
+}
+
+absl::Status Transport::Prepare(const TransportOptions& options) {
+  return options.kind == TransportKind::kRdma ? RdmaNic::OpenAll() : absl::OkStatus();
 }
 
 }  // namespace redfs
