@@ -15,6 +15,7 @@ struct UpCommand {
   std::optional<std::string> nodes;
   std::optional<std::string> size;
   std::optional<std::string> listen;
+  std::optional<std::string> transport;
 
   absl::Status Run() const;
 };

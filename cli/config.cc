@@ -80,6 +80,18 @@ absl::Status AddServers(const std::string& list, std::vector<Address>& servers) 
   return absl::OkStatus();
 }
 
+absl::Status AddHosts(const std::string& list, std::vector<std::string>& hosts) {
+  for (const absl::string_view item : absl::StrSplit(list, ',')) {
+    std::string host = Trimmed(std::string(item));
+    if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+    if (host.empty() || std::ranges::count(host, ':') == 1) {
+      return BadInput("'{}' is not an address without a port, such as 10.0.1.5", host);
+    }
+    hosts.push_back(std::move(host));
+  }
+  return absl::OkStatus();
+}
+
 // Reads a server's file: the keys that all servers share, and the rest through `read_own`.
 template <typename Options>
 absl::StatusOr<ClusterConfig> ReadServerFile(const std::string& path, ServerConfig<Options>& config,
@@ -117,6 +129,7 @@ absl::StatusOr<ClusterConfig> LoadClusterConfig(const std::string& path) {
     table.ForEachValue("key_file", ConfigTable::Need::kOptional, /*allow_list=*/false, RefuseKey);
     table.ReadPath("key_file", config.key_file, kRequired);
     table.ReadFlag("encrypt", config.encrypt);
+    table.Read("transport", config.transport, ParseTransport);
     table.ForEachTable("local", ConfigTable::Need::kOptional, [&](ConfigTable& local) {
       LocalShape& shape = config.local.emplace();
       local.Read("nodes", shape.nodes, CountIn(LocalShape::kMinNodes, LocalShape::kMaxNodes),
@@ -153,11 +166,16 @@ absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path
 absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& path) {
   ServerConfig<StoreOptions> config;
   StoreOptions& options = config.options;
+  std::optional<TransportKind> transport;
+  std::vector<std::string> rdma_hosts;
   const auto read_own = [&](ConfigTable& table) {
     options.name = HostName();
     table.ReadText("name", options.name);
     table.ReadText("failure_domain", options.failure_domain);
     table.Read("listen", options.listen, ParseReachableAddress, kRequired);
+    table.Read("transport", transport, ParseTransport);
+    table.ForEachValue("rdma_listen", ConfigTable::Need::kOptional, /*allow_list=*/true,
+                       [&](const std::string& text) { return AddHosts(text, rdma_hosts); });
     table.Read("threads", options.threads, CountIn(1, kMaxStoreThreads));
     table.Read("threading", options.threading, ParseThreading);
     table.ForEachValue("cpus", ConfigTable::Need::kOptional, /*allow_list=*/true,
@@ -172,6 +190,12 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
   };
   ASSIGN_OR_RETURN(const ClusterConfig cluster, ReadServerFile(path, config, read_own));
   options.metadata_servers = cluster.metadata_servers;
+  options.transport.kind =
+      transport.value_or(rdma_hosts.empty() ? cluster.transport : TransportKind::kRdma);
+  if (options.transport.kind == TransportKind::kRdma) {
+    options.transport.rdma_hosts =
+        rdma_hosts.empty() ? std::vector{options.listen.host} : rdma_hosts;
+  }
   if (options.failure_domain.empty()) {
     // The nodes of `redfs up` play separate hosts.
     options.failure_domain = cluster.local ? options.name : HostName();
@@ -216,6 +240,17 @@ absl::StatusOr<Address> ParseReachableAddress(const std::string& text) {
                     address.host);
   }
   return address;
+}
+
+absl::StatusOr<TransportKind> ParseTransport(const std::string& text) {
+  for (const TransportKind kind : {TransportKind::kTcp, TransportKind::kRdma}) {
+    if (NormalizeName(text) == NameOf(kind)) return kind;
+  }
+  return BadInput("'{}' is not a transport: write tcp or rdma", text);
+}
+
+std::string_view NameOf(TransportKind kind) {
+  return kind == TransportKind::kRdma ? "rdma" : "tcp";
 }
 
 std::string JoinAddresses(const std::vector<Address>& addresses) {

@@ -34,9 +34,10 @@ struct ClusterConfig {
   std::vector<Address> metadata_servers;
   std::string key_file;
   bool encrypt = true;
+  TransportKind transport = TransportKind::kTcp;  // For nodes and mounts that name none.
   std::optional<LocalShape> local;
 
-  // Reads the key.
+  // Reads the key. The result is for TCP, which every server speaks.
   absl::StatusOr<TransportOptions> LoadTransport() const;
 };
 
@@ -61,6 +62,10 @@ absl::Status EnsureKeyFile(const std::string& path);
 
 // HOST:PORT, where HOST is no wildcard.
 absl::StatusOr<Address> ParseReachableAddress(const std::string& text);
+
+// "tcp" or "rdma".
+absl::StatusOr<TransportKind> ParseTransport(const std::string& text);
+std::string_view NameOf(TransportKind kind);
 
 std::string JoinAddresses(const std::vector<Address>& addresses);
 

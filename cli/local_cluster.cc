@@ -21,6 +21,7 @@ constexpr const char* kClusterTemplate = R"(# What servers and mounts need to kn
 id = "{:016x}"
 metadata = ["{}"]
 key_file = "{}"
+transport = "{}"
 
 # The data nodes that `redfs up` runs.
 [local]
@@ -97,12 +98,13 @@ absl::StatusOr<LocalCluster> LocalCluster::Open(const std::string& directory) {
 
 absl::StatusOr<LocalCluster> LocalCluster::OpenOrCreate(const std::string& directory,
                                                         const LocalShape& shape,
-                                                        const std::string& host) {
+                                                        const std::string& host,
+                                                        TransportKind transport) {
   if (!fs::exists(directory)) fs::create_directories(directory);
   LocalCluster cluster;
   RETURN_IF_ERROR(cluster.Lock(directory));
   if (!fs::exists(fs::path(cluster.directory_) / kClusterFileName)) {
-    RETURN_IF_ERROR(cluster.Create(shape, host));
+    RETURN_IF_ERROR(cluster.Create(shape, host, transport));
   }
   RETURN_IF_ERROR(cluster.Load());
   RETURN_IF_ERROR(cluster.CheckOwner());
@@ -171,13 +173,14 @@ absl::Status LocalCluster::Lock(const std::string& directory) {
   return absl::OkStatus();
 }
 
-absl::Status LocalCluster::Create(const LocalShape& shape, const std::string& host) const {
+absl::Status LocalCluster::Create(const LocalShape& shape, const std::string& host,
+                                  TransportKind transport) const {
   RETURN_IF_ERROR(RefuseStrangers(directory_, {kClusterFileName, kKeyFileName}));
   ASSIGN_OR_RETURN(const Address address, PickLastingAddress(host));
   RETURN_IF_ERROR(EnsureKeyFile(fs::path(directory_) / kKeyFileName));
   return ReplaceFile(fs::path(directory_) / kClusterFileName,
                      fmt::format(kClusterTemplate, RandomId(), address.ToString(), kKeyFileName,
-                                 shape.nodes, ExactSize(shape.node_bytes)));
+                                 NameOf(transport), shape.nodes, ExactSize(shape.node_bytes)));
 }
 
 absl::Status LocalCluster::Load() {

@@ -29,8 +29,8 @@ class LocalCluster {
   // Makes a cluster of this shape if the folder is missing or empty. Refuses any other folder that
   // holds no cluster.
   static absl::StatusOr<LocalCluster> OpenOrCreate(const std::string& directory,
-                                                   const LocalShape& shape,
-                                                   const std::string& host);
+                                                   const LocalShape& shape, const std::string& host,
+                                                   TransportKind transport);
 
   const std::string& directory() const { return directory_; }
   const ClusterConfig& config() const { return config_; }
@@ -53,7 +53,8 @@ class LocalCluster {
   LocalCluster() = default;
 
   absl::Status Lock(const std::string& directory);
-  absl::Status Create(const LocalShape& shape, const std::string& host) const;
+  absl::Status Create(const LocalShape& shape, const std::string& host,
+                      TransportKind transport) const;
   absl::Status Load();
 
   Fd lock_;

@@ -26,6 +26,7 @@ constexpr const char* kMountOptionsHelp = R"(Mount options:
   metrics=ADDR     PORT, HOST:PORT or off, for Prometheus (default: a free port on loopback)
   prefer_cache     keep large files in the page cache too, at a cost to streams
   hf3fs            add the 3fs-virt directory, for programs built for 3FS
+  transport=rdma   or tcp: how file data travels (default: as the cluster file says)
   noencrypt        send data in the clear, if the servers allow it too
   ro, noexec, allow_other and the other generic options
 
@@ -50,6 +51,8 @@ void AddUp(CommandLine& program) {
   line.AddOption("--nodes", "N", &up.nodes, "Data nodes (default 6)");
   line.AddOption("--size", "SIZE", &up.size, "Capacity of each node (default 64G)");
   line.AddOption("--listen", "ADDR", &up.listen, "Address to serve on (default 127.0.0.1)");
+  line.AddOption("--transport", "tcp|rdma", &up.transport,
+                 "For file data (default tcp); rdma needs --listen");
 }
 
 void AddDown(CommandLine& program) {

@@ -42,6 +42,7 @@ absl::StatusOr<MountPlan> Plan(const MountCommand& command) {
   ASSIGN_OR_RETURN(plan.cluster, ResolveCluster(command.source, settings.key_file));
   plan.cluster.encrypt = plan.cluster.encrypt && settings.encrypt;
   ASSIGN_OR_RETURN(settings.file_system.transport, plan.cluster.LoadTransport());
+  settings.file_system.transport.kind = settings.transport.value_or(plan.cluster.transport);
   settings.file_system.metadata_servers = plan.cluster.metadata_servers;
   settings.mount.source = plan.cluster.source;
 
@@ -88,6 +89,7 @@ class MountDaemon {
 
   Task<absl::Status> Serve(const OnMounted& on_mounted) {
     const MountSettings& settings = plan_.settings;
+    CO_RETURN_IF_ERROR(Transport::Prepare(settings.file_system.transport));
     const auto reached = co_await AskCluster(plan_.cluster, settings.file_system.transport);
     CO_RETURN_IF_ERROR(reached.status());
     CO_ASSIGN_OR_RETURN(const std::unique_ptr<FileSystem> file_system,

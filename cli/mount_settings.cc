@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "cli/config.h"
 #include "cli/values.h"
 
 namespace redfs {
@@ -44,6 +45,8 @@ absl::StatusOr<bool> ApplyValue(const std::string& name, const std::string& valu
     ASSIGN_OR_RETURN(file_system.threads, ParseCount(value, 1, kMaxThreads));
   } else if (name == "metrics") {
     ASSIGN_OR_RETURN(settings.metrics, ParseMetricsAddress(value));
+  } else if (name == "transport") {
+    ASSIGN_OR_RETURN(settings.transport, ParseTransport(value));
   } else if (name == "keyfile" || name == "key_file") {
     settings.key_file = value;
   } else if (name == "log") {
@@ -81,8 +84,7 @@ absl::Status MountSettings::Apply(std::string_view list, bool sloppy) {
       return BadInput(
           "unknown mount option '{}'\nThe options are memory=SIZE, io_timeout=TIME, threads=N, "
           "subdir=PATH, keyfile=FILE, log=FILE, metrics=ADDR, prefer_cache, hf3fs, noencrypt, "
-          "allow_other, and "
-          "generic ones such as ro and noexec.",
+          "transport=tcp|rdma, allow_other, and generic ones such as ro and noexec.",
           option);
     }
   }

@@ -1,6 +1,7 @@
 // What follows `-o` on a mount's command line, or stands in fstab's fourth column.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,7 @@ struct MountSettings {
   std::string log_file;
   MetricsAddress metrics = DefaultMetricsAddress();
   bool encrypt = true;
+  std::optional<TransportKind> transport;
 
   // Applies a comma-separated list, in which double quotes protect commas. The last of two options
   // that disagree wins. An unknown option is an error unless `sloppy`.

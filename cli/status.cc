@@ -60,12 +60,21 @@ Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
   return summary;
 }
 
+// What its node offers. Every node serves TCP clients too.
+std::string_view TransportOf(const DeviceInfo& device) {
+  return NameOf(device.rdma_addresses.empty() ? TransportKind::kTcp : TransportKind::kRdma);
+}
+
 void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
   JsonArray devices;
   for (const DeviceInfo& device : status.map.devices) {
+    JsonArray rdma_addresses;
+    for (const std::string& host : device.rdma_addresses) rdma_addresses.push_back(host);
     devices.push_back(JsonObject{{"id", ToString(device.id)},
                                  {"node", device.node},
                                  {"address", device.address},
+                                 {"transport", std::string(TransportOf(device))},
+                                 {"rdma_addresses", std::move(rdma_addresses)},
                                  {"failure_domain", device.failure_domain},
                                  {"up", device.up},
                                  {"capacity_bytes", JsonInteger(device.capacity_bytes)},
@@ -110,12 +119,13 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
                status.pending_shard_deletions);
   }
 
-  constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<5} {:>10} {:>10} {:>8}\n";
+  constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<5} {:>10} {:>10} {:>8}  {}\n";
   fmt::print("\n");
-  fmt::print(kRow, "NODE", "DOMAIN", "ADDRESS", "STATE", "USED", "SIZE", "SHARDS");
+  fmt::print(kRow, "NODE", "DOMAIN", "ADDRESS", "STATE", "USED", "SIZE", "SHARDS", "TRANSPORT");
   for (const DeviceInfo& device : status.map.devices) {
     fmt::print(kRow, device.node, device.failure_domain, device.address, device.up ? "up" : "DOWN",
-               FormatSize(device.used_bytes), FormatSize(device.capacity_bytes), device.shards);
+               FormatSize(device.used_bytes), FormatSize(device.capacity_bytes), device.shards,
+               TransportOf(device));
   }
   if (!summary.problems.empty() || !summary.notes.empty()) fmt::print("\n");
   for (const std::string& problem : summary.problems) fmt::print("Problem: {}\n", problem);

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "absl/strings/ascii.h"
@@ -191,6 +192,21 @@ absl::StatusOr<std::string> WantedHost(const UpCommand& command) {
   return host;
 }
 
+// Fails before a cluster is made that could never start.
+absl::StatusOr<TransportKind> WantedTransport(const UpCommand& command, const std::string& host) {
+  const auto kind = ParseTransport(command.transport.value_or("tcp"));
+  RETURN_IF_ERROR(Annotate(kind.status(), "--transport"));
+  TransportOptions options{.kind = *kind};
+  if (command.listen) options.rdma_hosts = {host};
+  RETURN_IF_ERROR(Transport::Prepare(options));
+  const bool is_new =
+      !std::filesystem::exists(std::filesystem::path(command.directory) / kClusterFileName);
+  if (*kind == TransportKind::kRdma && !command.listen && is_new) {
+    return BadInput("--transport rdma needs --listen with the address of an RDMA device");
+  }
+  return *kind;
+}
+
 absl::Status Contradiction(const LocalCluster& cluster, std::string_view flag,
                            std::string_view value) {
   return BadInput(
@@ -204,8 +220,10 @@ absl::Status Contradiction(const LocalCluster& cluster, std::string_view flag,
 absl::Status UpCommand::Run() const {
   ASSIGN_OR_RETURN(const LocalShape wanted, WantedShape(*this));
   ASSIGN_OR_RETURN(const std::string host, WantedHost(*this));
+  ASSIGN_OR_RETURN(const TransportKind kind, WantedTransport(*this, host));
   ASSIGN_OR_RETURN(const std::unique_ptr<Loop> loop, Loop::Create());
-  ASSIGN_OR_RETURN(const LocalCluster cluster, LocalCluster::OpenOrCreate(directory, wanted, host));
+  ASSIGN_OR_RETURN(const LocalCluster cluster,
+                   LocalCluster::OpenOrCreate(directory, wanted, host, kind));
 
   const LocalShape& shape = cluster.shape();
   if (nodes && wanted.nodes != shape.nodes) {
@@ -215,6 +233,9 @@ absl::Status UpCommand::Run() const {
     return Contradiction(cluster, "--size", FormatSize(shape.node_bytes));
   }
   if (listen && host != cluster.host()) return Contradiction(cluster, "--listen", cluster.host());
+  if (transport && kind != cluster.config().transport) {
+    return Contradiction(cluster, "--transport", NameOf(cluster.config().transport));
+  }
 
   const std::string& key_file = cluster.config().key_file;
   if (access(key_file.c_str(), F_OK) != 0 && errno == ENOENT) {
@@ -223,9 +244,9 @@ absl::Status UpCommand::Run() const {
         "then: (umask 077; openssl rand -hex 32 > {})",
         key_file, ShellQuote(key_file));
   }
-  ASSIGN_OR_RETURN(const TransportOptions transport, cluster.config().LoadTransport());
+  ASSIGN_OR_RETURN(const TransportOptions options, cluster.config().LoadTransport());
 
-  Starter starter(cluster, transport, *loop);
+  Starter starter(cluster, options, *loop);
   RETURN_IF_ERROR(starter.Start({cluster.Meta()}));
   RETURN_IF_ERROR(starter.Start(cluster.Nodes()));
 
@@ -237,7 +258,7 @@ absl::Status UpCommand::Run() const {
   fmt::print("The cluster is up: {} data nodes of {} each.\n", shape.nodes,
              FormatSize(shape.node_bytes));
   fmt::print("Mount it with: redfs mount {} MOUNTPOINT\n", ShellQuote(cluster.config().source));
-  ASSIGN_OR_RETURN(const auto guard, loop->Run(AskGuard(cluster.config(), transport)));
+  ASSIGN_OR_RETURN(const auto guard, loop->Run(AskGuard(cluster.config(), options)));
   for (const std::string& problem : ProblemsOf(guard)) fmt::print("Problem: {}\n", problem);
   return absl::OkStatus();
 }

@@ -141,7 +141,7 @@ Task<RdmaHandshake::Result> RdmaHandshake::ConnectOver(RdmaPath path, const Rdma
   co_return stream;
 }
 
-Task<RdmaHandshake::Result> RdmaHandshake::Accept(std::span<const IpEndpoint> hosts) {
+Task<RdmaHandshake::Result> RdmaHandshake::Accept(std::vector<IpEndpoint> hosts) {
   CO_RETURN_IF_ERROR(Open());
   RdmaOffer offer;
   FillRandom(offer.client_ticket);

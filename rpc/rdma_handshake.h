@@ -8,7 +8,7 @@
 #include <array>
 #include <memory>
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "rpc/rdma_path.h"
 #include "rpc/rdma_stream.h"
@@ -43,7 +43,7 @@ class RdmaHandshake {
 
   // Await one of these, once.
   Task<Result> Connect();
-  Task<Result> Accept(std::span<const IpEndpoint> hosts);
+  Task<Result> Accept(std::vector<IpEndpoint> hosts);
 
   // Makes it fail soon.
   void Interrupt();

@@ -64,6 +64,21 @@ Fd NewSocket(int family) {
   return fd;
 }
 
+absl::StatusOr<std::vector<IpEndpoint>> CheckedRdmaHosts(const TransportOptions& options) {
+  std::vector<IpEndpoint> hosts;
+  if (options.kind != TransportKind::kRdma) return hosts;
+  if (options.rdma_hosts.size() > RdmaOffer::kMaxListeners) {
+    return absl::InvalidArgumentError(
+        fmt::format("give at most {} addresses for RDMA", RdmaOffer::kMaxListeners));
+  }
+  for (const std::string& host : options.rdma_hosts) {
+    ASSIGN_OR_RETURN(const ResolvedAddresses found, Resolve({host, 0}, 0));
+    hosts.push_back(IpEndpoint::Of(*found->ai_addr));
+    RETURN_IF_ERROR(RdmaHandshake::CheckHost(hosts.back()));
+  }
+  return hosts;
+}
+
 class NetworkTransport final : public Transport {
  public:
   NetworkTransport(const TransportOptions& options, BufferPool* pool)
@@ -75,7 +90,7 @@ class NetworkTransport final : public Transport {
   }
 
   absl::StatusOr<Address> Listen(const Address& address, Service& service) override {
-    RETURN_IF_ERROR(PrepareToOfferRdma());
+    ASSIGN_OR_RETURN(rdma_hosts_, CheckedRdmaHosts(options_));
     ASSIGN_OR_RETURN(const ResolvedAddresses found, Resolve(address, AI_PASSIVE));
     Fd fd = NewSocket(found->ai_family);
     sockaddr_storage bound{};
@@ -112,22 +127,6 @@ class NetworkTransport final : public Transport {
     std::list<std::function<void()>>& list_;
     std::list<std::function<void()>>::iterator entry_;
   };
-
-  absl::Status PrepareToOfferRdma() {
-    if (options_.kind != TransportKind::kRdma || !rdma_hosts_.empty()) return absl::OkStatus();
-    if (options_.rdma_hosts.size() > RdmaOffer::kMaxListeners) {
-      return absl::InvalidArgumentError(
-          fmt::format("give at most {} addresses for RDMA", RdmaOffer::kMaxListeners));
-    }
-    std::vector<IpEndpoint> hosts;
-    for (const std::string& host : options_.rdma_hosts) {
-      ASSIGN_OR_RETURN(const ResolvedAddresses found, Resolve({host, 0}, 0));
-      RETURN_IF_ERROR(
-          RdmaHandshake::CheckHost(hosts.emplace_back(IpEndpoint::Of(*found->ai_addr))));
-    }
-    rdma_hosts_ = std::move(hosts);
-    return absl::OkStatus();
-  }
 
   Task<absl::StatusOr<std::shared_ptr<Connection>>> ConnectOnDemand(Address address,
                                                                     Service* service) {
@@ -268,7 +267,8 @@ std::unique_ptr<Transport> Transport::Tcp(const TransportOptions& options, Buffe
 }
 
 absl::Status Transport::Prepare(const TransportOptions& options) {
-  return options.kind == TransportKind::kRdma ? RdmaNic::OpenAll() : absl::OkStatus();
+  if (options.kind == TransportKind::kRdma) RETURN_IF_ERROR(RdmaNic::OpenAll());
+  return CheckedRdmaHosts(options).status();
 }
 
 }  // namespace redfs

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -59,10 +59,10 @@ def build(folder: str) -> bool:
     return run("scripts/build", BUILD_FLAGS[folder])
 
 
-def pytest(*arguments: str, **environment: str) -> Count:
+def pytest(*arguments: str, program: Sequence[str] = ("-m", "pytest"), **environment: str) -> Count:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"
-        succeeded = run(sys.executable, "-m", "pytest", "-q", "--durations=5",
+        succeeded = run(sys.executable, *program, "-q", "--durations=5",
                         f"--junitxml={report}", *arguments, **environment)
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     outcomes = [{child.tag for child in case} for case in cases]
@@ -113,10 +113,18 @@ def run_on_mounts(folder: str) -> Count:
     return pytest("tests", f"--ignore={LAYER_TEST}", REDFS_BUILD=folder)
 
 
+def run_in_guest() -> Count:
+    if not build("build"):
+        return Count(failed=1)
+    files = sorted(map(str, Path("tests/mount").glob("guest_*.py")))
+    return pytest(*files, program=["tests/mount/guest.py"], REDFS_BUILD="build")
+
+
 STAGES: dict[str, tuple[str, Callable[[], Count]]] = {
     "style": ("clang-format, shellcheck, flake8, mypy and the folders' order", check_style),
     "unit": ("the C++ tests", lambda: run_programs("build")),
     "mount": ("the tests on real clusters and mounts", lambda: run_on_mounts("build")),
+    "guest": ("RDMA and Linux 6.1, in an emulated machine", run_in_guest),
     "sanitize-unit": ("unit, with ASan and UBSan", lambda: run_programs("build-sanitize")),
     "sanitize-mount": ("mount, with ASan and UBSan", lambda: run_on_mounts("build-sanitize")),
     "tidy": ("clang-tidy", check_tidy),

@@ -14,6 +14,7 @@
 
 #include "base/buffer.h"
 #include "base/check.h"
+#include "base/log.h"
 #include "base/metrics.h"
 
 namespace redfs::usrbio {
@@ -102,11 +103,24 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Map(const Caller& ca
   if (address == MAP_FAILED) return ErrnoError(errno);
   madvise(address, size, MADV_DONTDUMP);
   madvise(address, size, MADV_DONTFORK);
-  return std::unique_ptr<SharedMemory>(new SharedMemory({static_cast<char*>(address), size},
+  std::unique_ptr<SharedMemory> memory(new SharedMemory({static_cast<char*>(address), size},
                                                         file.st_ino, (seals & F_SEAL_SHRINK) != 0));
+  if (!memory->sealed_) return memory;
+  absl::StatusOr<std::unique_ptr<MemoryRegion>> region = MemoryRegion::Add(memory->bytes_);
+  if (!region.ok()) {
+    // The caller gets only an errno.
+    thread_local LogLimiter log;
+    if (log.Allow()) LogWarning("refused a buffer of user {}: {}", caller.uid, region.status());
+    return region.status();
+  }
+  memory->region_ = *std::move(region);
+  return memory;
 }
 
-SharedMemory::~SharedMemory() { munmap(bytes_.data(), bytes_.size()); }
+SharedMemory::~SharedMemory() {
+  region_.reset();
+  munmap(bytes_.data(), bytes_.size());
+}
 
 std::span<char> SharedMemory::bytes() const {
   REDFS_CHECK(sealed_);

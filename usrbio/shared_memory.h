@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "base/fd.h"
+#include "base/memory_region.h"
 #include "base/status.h"
 #include "layout/front_end.h"
 
@@ -28,8 +29,9 @@ absl::StatusOr<pid_t> ProcessOf(const Caller& caller);
 
 class SharedMemory {
  public:
-  // Maps the whole of a tmpfs file that the caller owns and may read and write, touching no page,
-  // and holds a read lock on it while it is mapped. EDQUOT if it is larger than `max_bytes`.
+  // Maps the whole of a tmpfs file that the caller owns and may read and write, and holds a read
+  // lock on it while it is mapped. Touches no page, unless the transport pins memory. EDQUOT if it
+  // is larger than `max_bytes`.
   static absl::StatusOr<std::unique_ptr<SharedMemory>> Map(const Caller& caller, const Fd& located,
                                                            uint64_t max_bytes);
 
@@ -58,6 +60,7 @@ class SharedMemory {
   std::span<char> bytes_;
   uint64_t inode_;
   bool sealed_;
+  std::unique_ptr<MemoryRegion> region_;  // If it is sealed.
 };
 
 }  // namespace redfs::usrbio

@@ -157,7 +157,7 @@ class Mount:
 class Cluster:
     """A one-machine cluster in `home`/cluster. Its servers are "meta", "node1", "node2", ..."""
 
-    def __init__(self, home, nodes=6, size="8G"):
+    def __init__(self, home, nodes=6, size="8G", flags=()):
         self.home = home
         self.directory = home / "cluster"
         self.config = self.directory / "cluster.toml"
@@ -166,11 +166,12 @@ class Cluster:
         self.servers = ["meta", *self.nodes]
         self.mounts = []
         self._size = size
+        self._flags = flags
         self._paused = set()
 
     def up(self):
         """Starts the cluster, or whatever is dead of it."""
-        redfs("up", self.directory, "--nodes", len(self.nodes), "--size", self._size)
+        redfs("up", self.directory, "--nodes", len(self.nodes), "--size", self._size, *self._flags)
         return self
 
     def down(self):

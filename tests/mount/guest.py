@@ -4,13 +4,16 @@ Files named guest_*.py hold tests that run only there; `scripts/test guest` runs
 boot. As a program, this module runs any tests there: guest.py tests/mount/test_fio.py -k mmap
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import cluster
+import rings
 
 SOFTROCE_RUN = cluster.ROOT / "scripts" / "softroce-run"
 
@@ -37,7 +40,12 @@ def run_pytest(*arguments, seconds=900):
         if name == "--junitxml":
             options += ["--share", Path(value).parent]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
-    return subprocess.call([SOFTROCE_RUN, *options, "--", "sh", "-c", ON_DRIVE, "sh", *command])
+    # Compiling would take minutes in the guest, so the Python packages are built here.
+    with tempfile.TemporaryDirectory(dir=cluster.BUILD) as packages:
+        rings.install_for(sys.executable, packages, os.environ)
+        return subprocess.call(
+            [SOFTROCE_RUN, *options, "--", "sh", "-c", ON_DRIVE, "sh", *command],
+            env=os.environ | {"PYTHONPATH": packages})
 
 
 if __name__ == "__main__":
