@@ -127,7 +127,7 @@ def measure(load: Workload, roots: list[Path], seed: str, scale: float) -> Sampl
     if load.prepare:
         tasks = untimed(load.prepare)
     cut_short = any(task.quota < quota * 0.9 for task in tasks)
-    in_parallel([partial(settle, 3, drop_caches=load.prepare is not None)], 3)
+    in_parallel([partial(settle, 3 * scale, drop_caches=load.prepare is not None)], 3 * scale)
     if load.warm:
         tasks = untimed(load.run)
     if load.cold:

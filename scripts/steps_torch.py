@@ -13,7 +13,7 @@ import torch.utils.data
 from steps import MIB, Done, Task
 
 TENSOR_MIB = 16
-WORKERS = 4
+WORKERS = 2
 
 
 def state(task: Task) -> dict[str, Any]:
