@@ -14,6 +14,9 @@ namespace {
 // How long a write trusts the mode that the kernel was told.
 constexpr Duration kModeTrustedFor = std::chrono::seconds(1);
 
+// The second resize that a stat waits for began after it, and so leaves a size that is new enough.
+constexpr int kMaxResizeWaits = 2;
+
 // umount and df call statfs, and must not hang with the cluster.
 constexpr Duration kMaxSpaceWait = std::chrono::seconds(2);
 
@@ -83,6 +86,12 @@ Outcome GetAttributes(Call& call) {
   MountState& mount = call.mount;
   absl::StatusOr<InodeView> view = co_await mount.names.GetAttributes(call.inode);
   KernelInode* known = mount.inodes.Find(call.inode);
+  for (int waits = 0; waits < kMaxResizeWaits && known != nullptr && Resizes::MayHideSize(*known);
+       ++waits) {
+    co_await mount.resizes.AwaitTaken(mount.inodes, call.inode, call.caller.pid);
+    view = co_await mount.names.GetAttributes(call.inode);
+    known = mount.inodes.Find(call.inode);
+  }
   if (view.ok() && known != nullptr) {
     const Attributes current = mount.files.WithLocalWrites(view->attributes);
     const bool grew = known->MissesGrowth(current);
@@ -128,7 +137,9 @@ Outcome SetAttributes(Call& call, struct stat values, int which) {
     }
   }
   KernelInode* truncated = size ? call.mount.inodes.Find(call.inode) : nullptr;
+  std::optional<Resizes::Scope> resize;
   if (truncated != nullptr) {
+    resize.emplace(call.mount.resizes, *truncated, call.caller.pid);
     ++truncated->lookups;  // The caller may be killed, and the inode forgotten.
     co_await call.mount.coherence.BeginTruncation(*truncated);
   }
@@ -139,6 +150,7 @@ Outcome SetAttributes(Call& call, struct stat values, int which) {
     ReplyWithAttributes(call, *view, Telling::kOnlyStoresThem);
   }
   if (truncated != nullptr) {
+    resize.reset();
     --truncated->truncations;
     call.mount.inodes.Forget(call.inode, 1);
   }

@@ -108,6 +108,16 @@ bool CommitsWriteBack(PageRun& run, uint64_t offset, size_t size) {
   return run.pages < kLongRunPages;
 }
 
+// Writes back the mapped pages that `data` is about to replace, and returns it. Those pages need
+// memory from the pool, so `data` gives its own up meanwhile.
+Task<Buffer> WriteBackUnder(Call& call, uint64_t offset, Buffer data) {
+  const std::string bytes(std::exchange(data, {}).view());
+  co_await call.mount.coherence.WriteBack(call.inode, offset, bytes.size());
+  data = co_await call.mount.files.pool().Acquire(bytes.size(), MemoryLevel::kRequest);
+  CopyPayload(bytes, data.data());
+  co_return data.Slice(0, bytes.size());
+}
+
 Outcome OpenWithAppendFlipped(MountState& mount, Open& open) {
   OpenMode mode = open.file->mode();
   mode.append = !mode.append;
@@ -224,8 +234,8 @@ Outcome Write(Call& call, OpenRef open, uint64_t offset, IncomingWrite write, fu
   if (!from_mapping && MayHavePrivileges(*open, kill_setid)) {
     CO_RETURN_IF_ERROR(co_await DropPrivileges(mount, *open, kill_setid));
   }
-  if (direct && MustWriteBackFirst(mount, *open)) {
-    co_await mount.coherence.WriteBack(call.inode, offset, size);
+  if (direct && size > 0 && MustWriteBackFirst(mount, *open)) {
+    data = co_await WriteBackUnder(call, offset, std::move(data));
   }
   FileHandle* file = open->file.get();
   if (file->mode().append != (!from_mapping && (info.flags & O_APPEND) != 0)) {
@@ -268,6 +278,7 @@ Outcome PrepareForeignWrite(MountState& mount, OpenRef open, bool kill_setid) {
 // The kernel writes back both ranges beforehand, and drops the target's pages afterwards.
 Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, uint64_t to_offset,
                   size_t length) {
+  const Resizes::Scope resize(call.mount.resizes, to->known, call.caller.pid);
   absl::Status status = co_await PrepareToModify(call, *to);
   length = std::min(length, kMaxCopyBytes);
   size_t copied = 0;
@@ -292,6 +303,7 @@ Outcome CopyRange(Call& call, OpenRef from, uint64_t from_offset, OpenRef to, ui
 }
 
 Outcome Allocate(Call& call, OpenRef open, int flags, uint64_t offset, uint64_t length) {
+  const Resizes::Scope resize(call.mount.resizes, open->known, call.caller.pid);
   CO_RETURN_IF_ERROR(co_await PrepareToModify(call, *open));
   co_return co_await open->file->Allocate(flags, offset, length);
 }

@@ -4,6 +4,7 @@
 #include <fuse_lowlevel.h>
 
 #include <cstdint>
+#include <optional>
 #include <unordered_map>
 
 #include "fuse/cache_policy.h"
@@ -44,6 +45,13 @@ struct KernelInode {
   DataVersion size_version{};  // The kernel has the size of this version.
   uint32_t raises = 0;         // Under way, as are the truncations.
   uint32_t truncations = 0;
+
+  struct Resize {                 // See Resizes.
+    std::optional<pid_t> caller;  // Of the last call, until its answer is known to be taken.
+    uint64_t begun = 0;
+    uint64_t ended = 0;
+    Instant ended_at;
+  } resize;
 
   bool had_record_lock = false;
   ReadHistory history;

@@ -21,6 +21,7 @@ fuse_lib = static_library(
   'mount.cc',
   'name_calls.cc',
   'policy_check.cc',
+  'resizes.cc',
   cpp_args: '-DFUSE_USE_VERSION=314',
   dependencies: [fuse_deps, libfuse_dep],
 )

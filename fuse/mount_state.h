@@ -12,6 +12,7 @@
 #include "fuse/inode_table.h"
 #include "fuse/lock_owners.h"
 #include "fuse/open.h"
+#include "fuse/resizes.h"
 
 namespace redfs::fuse {
 
@@ -39,6 +40,7 @@ struct MountState {
   Channel channel;
   InodeTable inodes;
   Coherence coherence;
+  Resizes resizes;
   LockOwners locks;
   absl::flat_hash_map<OpenId, std::shared_ptr<Open>> opens;  // Until their RELEASE.
   uint64_t last_open_id = 0;

@@ -20,7 +20,7 @@ import pytest
 from helpers import KIB, Job, errno_of, gather, opened, read_to_end, same
 from scenario import write
 
-Event = collections.namedtuple("Event", "kind key value start end")
+Event = collections.namedtuple("Event", "kind key value start end mount", defaults=[None])
 
 ABSENT = 0  # Also what every register starts as. Every other value is written only once.
 WORD = struct.Struct("<Q")
@@ -51,7 +51,7 @@ class Worker:
         start = time.monotonic_ns()
         facts = list(getattr(self, operation)(value))
         end = time.monotonic_ns()
-        return [Event(*fact, start, end) for fact in facts]
+        return [Event(*fact, start, end, self.root) for fact in facts]
 
     def op_overwrite(self, value):
         offset, length = key = self.rng.choice(RANGES)
@@ -146,6 +146,11 @@ def check_registers(events):
         sets[event.key].append(event)
     for read in events["get"] + events["exists"]:
         changes = sets[read.key]
+        if read.key == "size" and any(change.mount == read.mount and change.start < read.end
+                                      and read.start < change.end for change in changes):
+            # "A size that races": the kernel may answer with one that the file had before.
+            assert read.value in {change.value for change in changes if change.start < read.end}
+            continue
         # Whatever had ended before a complete change began has been replaced.
         horizon = max(change.start for change in changes if change.end < read.start)
         allowed = {change.value for change in changes
