@@ -17,6 +17,11 @@ Task<> Release(MetaClient& meta, InodeId inode) {
   co_return;
 }
 
+Task<> Report(MetaClient& meta, DamageReport report) {
+  meta.ReportDamage(report);
+  co_return;
+}
+
 }  // namespace
 
 DataLoop::DataLoop(std::unique_ptr<LoopThread> thread, MetaClient& meta, BufferPool& pool,
@@ -55,6 +60,8 @@ Task<> DataLoop::ReleaseDelegation(InodeId inode) { return RunOn(home_, Release(
 Task<absl::StatusOr<FileState>> DataLoop::Commit(InodeId inode, Epoch epoch, FileDelta delta) {
   return RunOn(home_, Deferred(meta_, &MetaClient::Commit, inode, epoch, std::move(delta)));
 }
+
+Task<> DataLoop::ReportDamage(DamageReport report) { return RunOn(home_, Report(meta_, report)); }
 
 void DataLoop::TrimLayouts() {
   if (cached_extents_ <= max_extents_) return;

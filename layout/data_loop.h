@@ -35,6 +35,7 @@ class DataLoop {
   Task<absl::StatusOr<Delegation>> AcquireDelegation(InodeId inode);
   Task<> ReleaseDelegation(InodeId inode);
   Task<absl::StatusOr<FileState>> Commit(InodeId inode, Epoch epoch, FileDelta delta);
+  Task<> ReportDamage(DamageReport report);
 
   // The files that are asked to give memory back.
   void Register(OpenFile& file) { files_.insert(&file); }

@@ -91,21 +91,28 @@ class Mapper {
 
 }  // namespace
 
-Task<absl::Status> MapAndRead(DataLoop& loop, const CommittedLayout& committed,
+Task<absl::Status> MapAndRead(DataLoop& loop, InodeId inode, const CommittedLayout& committed,
                               const FileWriter* writer, uint64_t offset,
                               std::span<char> destination) {
   const std::vector<StoredPiece> pieces = Mapper(committed, writer, offset, destination).Map();
   std::vector<Task<absl::Status>> reads;
+  absl::Status status;
   for (const StoredPiece& piece : pieces) {
     if (!piece.group) co_return absl::DataLossError("an extent names a group that is not recorded");
     reads.push_back(
         ReadGroup(loop.store(), loop.pool(), *piece.group, piece.position, piece.destination));
     if (reads.size() == kMaxPiecesInFlight || &piece == &pieces.back()) {
-      CO_RETURN_IF_ERROR(co_await AllOf(std::move(reads)));
+      status = co_await AllOf(std::move(reads));
+      if (!status.ok()) break;
       reads = std::vector<Task<absl::Status>>();
     }
   }
-  co_return absl::OkStatus();
+  for (const StoredPiece& piece : pieces) {
+    if (!piece.group) continue;
+    const std::vector<DamageReport> reports = loop.store().bad_reads().Take(inode, *piece.group);
+    for (const DamageReport& report : reports) co_await loop.ReportDamage(report);
+  }
+  co_return status;
 }
 
 }  // namespace redfs

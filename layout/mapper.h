@@ -15,7 +15,7 @@ namespace redfs {
 // whatever lies past the end, are zeros. Neither `committed` nor `writer` is used after the first
 // suspension. Unavailable is worth another attempt.
 // REQUIRES: `committed` knows the range.
-Task<absl::Status> MapAndRead(DataLoop& loop, const CommittedLayout& committed,
+Task<absl::Status> MapAndRead(DataLoop& loop, InodeId inode, const CommittedLayout& committed,
                               const FileWriter* writer, uint64_t offset,
                               std::span<char> destination);
 

@@ -61,7 +61,7 @@ Task<absl::Status> OpenFile::ReadOnce(uint64_t offset, std::span<char> destinati
     CO_RETURN_IF_ERROR(co_await Learn(DataVersion{}, range));
     const auto stamp = committed_.state().stamp();
     const absl::Status status =
-        co_await MapAndRead(loop_, committed_, live_writer(), offset, destination);
+        co_await MapAndRead(loop_, inode_, committed_, live_writer(), offset, destination);
     if (status.ok()) co_return status;
     if (closed_ || loop_.store().stopping()) co_return ClosedError();
 

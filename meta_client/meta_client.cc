@@ -9,6 +9,7 @@
 #include "meta_client/held_locks.h"
 #include "meta_client/kernel_recalls.h"
 #include "proto/names.h"
+#include "proto/upkeep.pb.h"
 
 namespace redfs::meta_client {
 namespace {
@@ -266,6 +267,16 @@ class Client final : public MetaClient, private Tenant {
     CO_ASSIGN_OR_RETURN(const auto map,
                         co_await lease_.Call<wire::ClusterMap>(wire::META_CLUSTER_MAP, request));
     co_return FromWire(map);
+  }
+
+  void ReportDamage(const DamageReport& report) override {
+    wire::DamageReport message;
+    message.set_inode(Raw(report.inode));
+    *message.mutable_group() = ToWire(report.group);
+    *message.mutable_range()->mutable_shard() = ToWire(report.shard);
+    message.mutable_range()->set_offset(report.offset);
+    message.mutable_range()->set_length(report.length);
+    lease_.Post(wire::META_REPORT_DAMAGE, message);
   }
 
  private:

@@ -13,6 +13,7 @@
 #include "base/task.h"
 #include "proto/attributes.h"
 #include "proto/cluster_map.h"
+#include "proto/damage_report.h"
 #include "proto/file.h"
 #include "proto/file_lock.h"
 #include "proto/policy.h"
@@ -195,6 +196,9 @@ class MetaClient {
 
   // Always asks the server.
   virtual Task<absl::StatusOr<ClusterMap>> FetchClusterMap() = 0;
+
+  // Does not wait, and sends nothing while the server is out of reach.
+  virtual void ReportDamage(const DamageReport& report) = 0;
 };
 
 }  // namespace redfs

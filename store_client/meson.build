@@ -1,5 +1,6 @@
 store_client_lib = static_library(
   'store_client',
+  'bad_reads.cc',
   'node_directory.cc',
   'placement.cc',
   'shard_list.cc',

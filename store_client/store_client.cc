@@ -251,6 +251,7 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
                  : reply.status();
   if (status.ok()) co_return status;
 
+  bad_reads_.Note(location, read.offset, read.length);
   // A shard that is not found has most often been deleted, and the reader's layout is old.
   if (!absl::IsNotFound(status)) {
     damaged_reads.Add();

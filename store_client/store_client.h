@@ -11,6 +11,7 @@
 #include "base/buffer.h"
 #include "base/log.h"
 #include "proto/group.h"
+#include "store_client/bad_reads.h"
 #include "store_client/node_directory.h"
 #include "store_client/placement.h"
 #include "store_client/stragglers.h"
@@ -93,6 +94,8 @@ class StoreClient {
   // Whether reads from the device have lately been late.
   bool IsSlow(DeviceId device) const { return late_reads_.IsSlow(device); }
 
+  BadReads& bad_reads() { return bad_reads_; }
+
  private:
   // Keeps new groups off a device that refused an append, for a while.
   struct Shunned {
@@ -112,6 +115,7 @@ class StoreClient {
   absl::flat_hash_map<DeviceId, Shunned> shunned_;
   Stragglers late_reads_;
   Stragglers late_appends_;
+  BadReads bad_reads_;
   LogLimiter damage_log_;
   bool background_ = false;
 };

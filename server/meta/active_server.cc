@@ -6,6 +6,7 @@
 #include "proto/meta_wire.h"
 #include "server/meta/backups.h"
 #include "server/meta/inspection.h"
+#include "server/meta/healer.h"
 #include "server/meta/lock_table.h"
 #include "server/meta/name_tree.h"
 #include "server/meta/namespace_service.h"
@@ -32,6 +33,7 @@ class Server final : public ActiveServer {
     Add(reaper_);
     Add(backups_);
     Add(inspection_);
+    Add(healer_);
 
     router_.ForAnybody(wire::NODE_HEARTBEAT, *this, &Server::Heartbeat);
     router_.ForAnybody(wire::META_ATTACH, *this, &Server::Attach);
@@ -57,6 +59,7 @@ class Server final : public ActiveServer {
     router_.ForMount(wire::META_SET_LOCK, locks_, &LockTable::Set);
     router_.ForMount(wire::META_TEST_LOCK, locks_, &LockTable::Test);
     router_.ForMount(wire::META_CANCEL_WAIT, locks_, &LockTable::CancelWait);
+    healer_.AddRoutes(router_);
   }
 
   Task<absl::Status> Start() override {
@@ -246,6 +249,7 @@ class Server final : public ActiveServer {
   Inspection inspection_{stores_, [this](MountId writer) {
                            return sessions_.Has(writer) || upkeep_writers_.IsLive(writer);
                          }};
+  Healer healer_{upkeep_, options_};
 
   Router router_{sessions_};
   std::vector<std::function<Task<absl::Status>()>> loads_;

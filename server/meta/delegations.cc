@@ -16,6 +16,13 @@ wire::RecallRequest RecallOf(InodeId inode, Epoch epoch, bool urgent) {
   return request;
 }
 
+// A holder that returns a file has closed its groups, but one that was fenced has not.
+Task<absl::Status> CloseAbandonedGroups(Transaction& transaction, InodeId inode, DeviceSet& freed) {
+  CO_ASSIGN_OR_RETURN(const wire::FileRecord file, co_await ReadFile(transaction, inode));
+  if (file.open_groups().empty()) co_return absl::OkStatus();
+  co_return (co_await RaiseEpoch(transaction, inode, freed)).status();
+}
+
 }  // namespace
 
 Task<absl::StatusOr<wire::Inode>> Delegations::Acquire(Caller caller,
@@ -27,24 +34,52 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Acquire(Caller caller,
   CO_ASSIGN_OR_RETURN(const wire::Inode file, co_await Transact(names_, ReadInode, inode));
   if (!S_ISREG(file.record().mode())) co_return ErrnoError(EINVAL, "not a regular file");
 
+  co_return co_await InTurn(inode, Grant(caller, inode));
+}
+
+template <typename Result>
+Task<Result> Delegations::InTurn(InodeId inode, Task<Result> task) {
   if (!queues_.contains(inode)) queues_.emplace(inode, std::make_shared<Mutex>());
   const std::shared_ptr<Mutex> queue = queues_.at(inode);
   Mutex::Guard turn = co_await queue->Lock();
-  absl::StatusOr<wire::Inode> result = co_await Grant(caller, inode);
+  Result result = co_await task;
   turn.reset();
   if (!queue->locked()) queues_.erase(inode);
   co_return result;
 }
 
-Task<absl::Status> Delegations::TakeFromHolder(const Caller& caller, InodeId inode) {
+Task<absl::Status> Delegations::CloseGroups(InodeId inode, bool may_fence) {
+  co_await sessions_.AwaitGraceEnd();
+  co_return co_await InTurn(inode, TakeAndClose(inode, may_fence));
+}
+
+Task<absl::Status> Delegations::TakeAndClose(InodeId inode, bool may_fence) {
+  CO_RETURN_IF_ERROR(co_await TakeFromHolder(nullptr, inode, may_fence));
+  Grants::Change change(grants_, MountId{});
+  change.Touch(inode, wire::RIGHT_CONTENT);
+  change.SendRecalls();
+  DeviceSet freed;
+  const absl::Status closed =
+      co_await Transact(stores_.FilesOf(inode), CloseAbandonedGroups, inode, freed);
+  dead_shards_.NoteQueued(freed);
+  co_return closed;
+}
+
+Task<absl::Status> Delegations::TakeFromHolder(const Caller* caller, InodeId inode,
+                                               bool may_fence) {
+  const MountId taker = caller != nullptr ? caller->mount() : MountId{};
   std::shared_ptr<Connection> recalled_on;
   while (true) {
-    CO_RETURN_IF_ERROR(caller.CheckCurrent());
+    if (caller != nullptr) CO_RETURN_IF_ERROR(caller->CheckCurrent());
+    if (sessions_.stopping()) co_return absl::CancelledError("the server is stopping");
     const auto held = held_.find(inode);
-    if (held == held_.end() || held->second.mount == caller.mount()) co_return absl::OkStatus();
+    if (held == held_.end() || held->second.mount == taker) co_return absl::OkStatus();
     const std::shared_ptr<Session> holder = sessions_.Get(held->second.mount);
     if (sessions_.MayFence(*holder)) {
-      CO_RETURN_IF_ERROR(co_await sessions_.Fence(holder, "another mount wants to write its file"));
+      if (!may_fence) co_return absl::CancelledError("the file's writer does not answer");
+      const char* const reason = caller != nullptr ? "another mount wants to write its file"
+                                                   : "a file that it was writing needs repair";
+      CO_RETURN_IF_ERROR(co_await sessions_.Fence(holder, reason));
       continue;
     }
     if (std::exchange(recalled_on, holder->connection) != holder->connection) {
@@ -55,7 +90,7 @@ Task<absl::Status> Delegations::TakeFromHolder(const Caller& caller, InodeId ino
 }
 
 Task<absl::StatusOr<wire::Inode>> Delegations::Grant(const Caller& caller, InodeId inode) {
-  CO_RETURN_IF_ERROR(co_await TakeFromHolder(caller, inode));
+  CO_RETURN_IF_ERROR(co_await TakeFromHolder(&caller, inode, /*may_fence=*/true));
   held_[inode] = {.mount = caller.mount()};
   const Grants::Moment since = grants_.Now();
   Grants::Change change(grants_, caller.mount());

@@ -23,6 +23,10 @@ class Delegations {
   // raises the epoch. Returns the file's content.
   Task<absl::StatusOr<wire::Inode>> Acquire(Caller caller, const wire::InodeRequest& request);
 
+  // Closes the file's open groups, for upkeep: its holder returns it, or is fenced once its lease
+  // has expired. Cancelled if that would take a fence and `may_fence` is false.
+  Task<absl::Status> CloseGroups(InodeId inode, bool may_fence);
+
   // For a file that is being created.
   void GrantFirst(MountId mount, InodeId inode);
 
@@ -50,7 +54,11 @@ class Delegations {
   };
 
   bool Holds(MountId mount, InodeId inode, Epoch epoch) const;
-  Task<absl::Status> TakeFromHolder(const Caller& caller, InodeId inode);
+  template <typename Result>
+  Task<Result> InTurn(InodeId inode, Task<Result> task);
+  // With a null `caller` it acts for upkeep.
+  Task<absl::Status> TakeFromHolder(const Caller* caller, InodeId inode, bool may_fence);
+  Task<absl::Status> TakeAndClose(InodeId inode, bool may_fence);
   Task<absl::StatusOr<wire::Inode>> Grant(const Caller& caller, InodeId inode);
   Task<absl::Status> FinishTruncate(const Caller& caller, InodeId inode, wire::Content& content);
   wire::Inode Report(const Caller& caller, InodeId inode, wire::Content content,

@@ -98,7 +98,11 @@ std::string Backup() { return "b"; }
 std::string Node(std::string_view name) { return std::string("n").append(name); }
 KeyRange AllNodes() { return WithPrefix("n"); }
 
+std::string Drain(std::string_view name) { return std::string("d").append(name); }
+KeyRange AllDrains() { return WithPrefix("d"); }
+
 std::string Scrub() { return "s"; }
+std::string Balance() { return "l"; }
 
 uint16_t BucketOf(InodeId inode) { return Raw(inode) / kInodesPerRun % kBuckets; }
 
@@ -142,7 +146,7 @@ std::string DamagedShard(InodeId inode, GroupId group, const ShardLocation& loca
          BigEndian(location.shard);
 }
 KeyRange AllDamagedShards() { return WithPrefix("X"); }
-IndexedGroup GroupOfDamagedShard(std::string_view key) { return OfGroupOnDevice(key); }
+KeyRange DamagedShardsOn(DeviceId device) { return WithPrefix("X" + BigEndian(device)); }
 ShardLocation LocationOfDamagedShard(std::string_view key) {
   return {DeviceId{WordAt(key, kTagBytes)},
           {WordAt(key, key.size() - 2 * kWordBytes), WordAt(key, key.size() - kWordBytes)}};

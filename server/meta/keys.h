@@ -49,7 +49,12 @@ KeyRange AllResults();
 std::string Node(std::string_view name);
 KeyRange AllNodes();
 
+// A node that is being drained. The value is its name.
+std::string Drain(std::string_view name);
+KeyRange AllDrains();
+
 std::string Scrub();
+std::string Balance();
 
 std::string Run(uint64_t run);
 KeyRange AllRuns();
@@ -87,10 +92,11 @@ struct IndexedGroup {
 };
 IndexedGroup OfGroupOnDevice(std::string_view key);
 
-// A shard of the group that is known to be missing, short or corrupt.
+// A shard of the group that is known to be missing, short or corrupt. The key begins as one of the
+// index does, so OfGroupOnDevice() reads it too.
 std::string DamagedShard(InodeId inode, GroupId group, const ShardLocation& location);
+KeyRange DamagedShardsOn(DeviceId device);
 KeyRange AllDamagedShards();
-IndexedGroup GroupOfDamagedShard(std::string_view key);
 ShardLocation LocationOfDamagedShard(std::string_view key);
 
 // See chores.h.

@@ -64,6 +64,8 @@ Task<absl::Status> NodeTable::Load() {
     CO_ASSIGN_OR_RETURN(const auto record, ParseRecord<wire::NodeRecord>(pair.value));
     nodes_[record.name()] = {.record = record, .up_until = Clock::now() + kSilenceLimit};
   }
+  CO_ASSIGN_OR_RETURN(const auto drains, co_await ScanOnce(store_, keys::AllDrains(), SIZE_MAX));
+  for (const KeyValue& pair : drains) draining_.emplace(pair.value, Clock::now());
   co_return absl::OkStatus();
 }
 
@@ -95,7 +97,10 @@ Task<absl::Status> NodeTable::NoteHeartbeat(const wire::Heartbeat& heartbeat,
         puts.push_back({keys::Node(other.first), ceded.SerializeAsString()});
       }
     }
-    CO_RETURN_IF_ERROR(co_await WriteOnce(store_, std::move(puts), std::move(deletes)));
+    ++node.storing;
+    const absl::Status written = co_await WriteOnce(store_, std::move(puts), std::move(deletes));
+    --node.storing;
+    CO_RETURN_IF_ERROR(written);
     node.stored = std::move(value);
     node.stored_at = now;
   }
@@ -117,8 +122,42 @@ void NodeTable::NoteClosed(const Connection& connection) {
     if (node.connection.get() != &connection) continue;
     LogInfo("data node {} has disconnected", name);
     node.connection = nullptr;
-    node.up_until = Instant();
+    node.up_until = std::min(node.up_until, Clock::now());
   }
+}
+
+absl::Status NodeTable::CheckKnown(const std::string& name) const {
+  if (nodes_.contains(name)) return absl::OkStatus();
+  return absl::NotFoundError(
+      fmt::format("no data node is called {}; `redfs status` lists their names", name));
+}
+
+Task<absl::Status> NodeTable::SetDraining(std::string name, bool draining) {
+  CO_RETURN_IF_ERROR(CheckKnown(name));
+  if (draining) {
+    CO_RETURN_IF_ERROR(co_await PutOnce(store_, keys::Drain(name), name));
+    draining_.emplace(name, Clock::now());
+  } else {
+    const std::vector<std::string> deletes = {keys::Drain(name)};
+    CO_RETURN_IF_ERROR(co_await DeleteOnce(store_, deletes));
+    draining_.erase(name);
+  }
+  LogInfo("data node {} is {} being drained", name, draining ? "now" : "no longer");
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> NodeTable::Remove(std::string name) {
+  CO_RETURN_IF_ERROR(CheckKnown(name));
+  const Node& node = nodes_.at(name);
+  if (Clock::now() < node.up_until || node.storing > 0) {
+    co_return absl::FailedPreconditionError(
+        fmt::format("{} is up; drain it and stop it before you remove it", name));
+  }
+  nodes_.erase(name);
+  draining_.erase(name);
+  LogInfo("data node {} is removed", name);
+  const std::vector<std::string> deletes = {keys::Node(name), keys::Drain(name)};
+  co_return co_await DeleteOnce(store_, deletes);
 }
 
 wire::ClusterMap NodeTable::Map() const {
@@ -126,6 +165,9 @@ wire::ClusterMap NodeTable::Map() const {
   for (const auto& [name, node] : nodes_) {
     wire::NodeStatus& status = *map.add_nodes();
     *status.mutable_node() = node.record;
+    for (wire::Device& device : *status.mutable_node()->mutable_devices()) {
+      device.set_draining(draining_.contains(name));
+    }
     status.set_up(Clock::now() < node.up_until);
   }
   return map;

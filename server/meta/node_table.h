@@ -25,6 +25,16 @@ class NodeTable {
                                    std::shared_ptr<Connection> connection);
   void NoteClosed(const Connection& connection);
 
+  // Both are durable when they return. A node that is up cannot be removed, and one that starts
+  // again after its removal joins anew.
+  Task<absl::Status> SetDraining(std::string name, bool draining);
+  Task<absl::Status> Remove(std::string name);
+
+  // Counted from this server's start at the most. REQUIRES: the node is in the map.
+  Duration DownFor(const std::string& name) const { return Clock::now() - nodes_.at(name).up_until; }
+  // The same. REQUIRES: the node is being drained.
+  Instant DrainingSince(const std::string& name) const { return draining_.at(name); }
+
   wire::ClusterMap Map() const;
   bool HasDevice(DeviceId device) const { return Owner(device) != nullptr; }
   size_t device_count() const;
@@ -47,16 +57,19 @@ class NodeTable {
     wire::NodeRecord record;
     std::string stored;  // The record as the store has it.
     Instant stored_at;
+    int storing = 0;  // Heartbeats that are waiting for the store.
     Instant up_until;
     std::shared_ptr<Connection> connection;
   };
 
+  absl::Status CheckKnown(const std::string& name) const;
   const Node* Owner(DeviceId device) const;
   absl::StatusOr<std::shared_ptr<Connection>> ConnectionTo(DeviceId device) const;
 
   KvStore& store_;
   std::map<std::string, Node> nodes_;
   Instant busy_until_;
+  std::map<std::string, Instant> draining_;  // Since when.
 };
 
 }  // namespace redfs::meta

@@ -33,6 +33,8 @@ class UpkeepGate {
   // Whether the metadata is trusted enough for shards to be moved or deleted by it. No job enters
   // while this is false.
   bool open() const { return guard_.MayDelete(); }
+  // Whether it stays shut until an operator acts.
+  bool held() const { return guard_.hold().has_value(); }
 
   // Waits for the right to run one job, which should be of about one group's size and should hold
   // the turn only while it moves bytes. First come, first served within a priority. Null once the

@@ -3,6 +3,7 @@
 #include "proto/meta_wire.h"
 #include "proto/upkeep.pb.h"
 #include "server/store/upkeep_check.h"
+#include "server/store/upkeep_rebuild.h"
 #include "store_client/store_client.h"
 
 namespace redfs::store {
@@ -31,6 +32,8 @@ Task<absl::StatusOr<Reply>> Refuse(MethodId method) {
 
 Task<absl::StatusOr<Reply>> Run(UpkeepTools tools, Request request) {
   switch (request.method) {
+    case wire::UPKEEP_REBUILD:
+      return RunJob(RebuildShards, tools, std::move(request.message));
     case wire::UPKEEP_CHECK:
       return RunJob(CheckShards, tools, std::move(request.message));
     default:

@@ -7,6 +7,7 @@ test(
     'fault_test.cc',
     'file_test.cc',
     'readahead_test.cc',
+    'repair_test.cc',
     dependencies: [test_support_dep, layout_dep, meta_server_dep, store_server_dep],
     override_options: test_options,
   ),
