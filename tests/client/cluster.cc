@@ -12,17 +12,32 @@ constexpr ClusterId kCluster{42};
 }  // namespace
 
 Cluster::Cluster(size_t nodes, uint64_t node_bytes) : node_bytes_(node_bytes), nodes_(nodes) {
-  meta_ = Must(Await(MetaServer::Start({.cluster = kCluster,
-                                        .state_directory = directory_.path() + "/meta",
-                                        .listen = {"127.0.0.1", 0},
-                                        .transport = transport_})));
+  meta_options_ = {.cluster = kCluster,
+                   .state_directory = directory_.path() + "/meta",
+                   .listen = {"127.0.0.1", 0},
+                   .transport = transport_};
+  StartMeta();
   for (size_t node = 0; node < nodes; ++node) StartNode(node);
 }
 
 Cluster::~Cluster() {
   for (const auto& mount : mounts_) CHECK(Await(mount->Stop()) == absl::OkStatus());
   for (size_t node = 0; node < nodes_.size(); ++node) StopNode(node);
-  Await(meta_->Stop());
+  StopMeta();
+}
+
+void Cluster::Unmount() {
+  for (const auto& mount : std::exchange(mounts_, {})) Must(Await(mount->Stop()));
+}
+
+void Cluster::StopMeta() {
+  if (meta_) Await(meta_->Stop());
+  meta_.reset();
+}
+
+void Cluster::StartMeta() {
+  meta_ = Must(Await(MetaServer::Start(meta_options_)));
+  meta_options_.listen = meta_->address();
 }
 
 FileSystem& Cluster::Mount(FileSystemOptions options) {
@@ -40,16 +55,17 @@ void Cluster::StopNode(size_t node) {
   nodes_[node].reset();
 }
 
-void Cluster::StartNode(size_t node) {
+void Cluster::StartNode(size_t node, const std::string& failure_domain) {
   const std::string name = fmt::format("node{}", node);
-  nodes_[node] = Must(Await(StoreServer::Start({.cluster = kCluster,
-                                                .name = name,
-                                                .failure_domain = name,
-                                                .state_directory = directory_.path() + "/" + name,
-                                                .devices = {{DevicePath(node), node_bytes_}},
-                                                .listen = {"127.0.0.1", 0},
-                                                .metadata_servers = {meta_->address()},
-                                                .transport = transport_})));
+  nodes_[node] = Must(
+      Await(StoreServer::Start({.cluster = kCluster,
+                                .name = name,
+                                .failure_domain = failure_domain.empty() ? name : failure_domain,
+                                .state_directory = directory_.path() + "/" + name,
+                                .devices = {{DevicePath(node), node_bytes_}},
+                                .listen = {"127.0.0.1", 0},
+                                .metadata_servers = {meta_options_.listen},
+                                .transport = transport_})));
 }
 
 std::string Cluster::DevicePath(size_t node) const {

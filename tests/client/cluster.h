@@ -26,8 +26,17 @@ class Cluster {
   FileSystem& Mount(FileSystemOptions options = {});
   FileSystem& fs() { return mounts_.empty() ? Mount() : *mounts_.front(); }
 
+  // Stops and destroys every client. REQUIRES: their files have been dropped.
+  void Unmount();
+
+  // It comes back at the same address, with the options as they then are.
+  void StopMeta();
+  void StartMeta();
+  MetaOptions& meta_options() { return meta_options_; }
+
   void StopNode(size_t node);
-  void StartNode(size_t node);
+  // The failure domain is the node's name unless one is given.
+  void StartNode(size_t node, const std::string& failure_domain = "");
   std::string DevicePath(size_t node) const;
 
   File Create(const std::string& name) { return Create(fs(), name); }
@@ -44,6 +53,7 @@ class Cluster {
   TempDirectory directory_;
   const TransportOptions transport_{.key = ClusterKey::Generate()};
   const uint64_t node_bytes_;
+  MetaOptions meta_options_;
   std::unique_ptr<MetaServer> meta_;
   std::vector<std::unique_ptr<StoreServer>> nodes_;
   std::vector<std::unique_ptr<FileSystem>> mounts_;
