@@ -50,6 +50,9 @@ class InodeCache {
   const std::string* SmallLayout(InodeId inode) const;
   void DropSmallLayout(InodeId inode);
 
+  // Whether this many small files would fill at most half of the budget.
+  bool HasRoomFor(uint64_t files) const { return files <= budget_bytes_ / 2 / kKiB; }
+
   // Learning from replies. What was recalled or changed after the ticket was taken is left out.
 
   RecentChanges& recent() { return recent_; }

@@ -14,7 +14,7 @@ namespace {
 using std::chrono::milliseconds;
 
 Counter calls("meta_client_calls_total");                        // That a caller waits for.
-Counter background_calls("meta_client_background_calls_total");  // Renewals and returns.
+Counter background_calls("meta_client_background_calls_total");  // That nobody waits for.
 Histogram call_latency("meta_client_call_seconds");
 Gauge is_attached("meta_client_attached");
 
@@ -116,7 +116,7 @@ Task<absl::StatusOr<std::string>> Lease::SendUntilAnswered(
       co_return ErrnoError(EIO, "the mount was fenced while a change was in flight");
     }
     sent_as = mount_;
-    calls.Add();
+    (options.background ? background_calls : calls).Add();
     connection = connection_;
     auto reply = co_await connection->Call(method, request.SerializeAsString(), nullptr);
     if (!absl::IsUnavailable(reply.status())) co_return reply;

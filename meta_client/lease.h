@@ -33,6 +33,7 @@ struct CallOptions {
   bool changes_state = false;
   // If set, there is no time limit, and the call is EINTR rather than sent once this is true.
   const bool* interrupted = nullptr;
+  bool background = false;  // No caller waits for it.
 };
 
 class Lease final : private Service {

@@ -7,6 +7,7 @@ meta_client_lib = static_library(
   'kernel_recalls.cc',
   'lease.cc',
   'meta_client.cc',
+  'sibling_prefetch.cc',
   dependencies: [proto_dep, rpc_dep],
 )
 meta_client_dep = declare_dependency(

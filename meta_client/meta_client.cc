@@ -8,6 +8,7 @@
 #include "meta_client/held_delegations.h"
 #include "meta_client/held_locks.h"
 #include "meta_client/kernel_recalls.h"
+#include "meta_client/sibling_prefetch.h"
 #include "proto/names.h"
 #include "proto/upkeep.pb.h"
 
@@ -43,6 +44,7 @@ class Client final : public MetaClient, private Tenant {
     while (changes_in_flight_ > 0) co_await slot_freed_.Wait();
     co_await delegations_.Stop();
     co_await kernel_.Stop();
+    co_await siblings_.Stop();
   }
 
   void SetKernelCache(KernelCache* cache) override { kernel_.SetKernel(cache); }
@@ -315,6 +317,7 @@ class Client final : public MetaClient, private Tenant {
         co_return no_such_name_;
       }
       cache_.PutEntry(ticket, directory, name, reply.found());
+      siblings_.NoteMiss(directory);
       if (!Overtaken(ticket, reply.found())) co_return ViewOfReply(reply.found(), directory, name);
     }
   }
@@ -427,6 +430,7 @@ class Client final : public MetaClient, private Tenant {
   HeldDelegations delegations_{lease_, cache_};
   HeldLocks locks_{lease_};
   KernelRecalls kernel_{cache_};
+  SiblingPrefetch siblings_{lease_, cache_};
   std::function<void(InodeId)> on_moved_;
 
   std::vector<uint32_t> free_slots_;

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 
 import pytest
 
@@ -73,3 +74,23 @@ def test_reading_cold_and_warm(fresh_mount):
         assert errno_of(os.stat, folder / "missing") != 0
         assert sorted(os.listdir(folder)) == list("abc")
         same((folder / "a").read_bytes(), SMALL)
+
+
+def test_a_shuffled_pass_prefetches_siblings(fresh_mount):
+    writer = fresh_mount()
+    (writer / "epoch").mkdir()
+    names = [f"epoch/{number}" for number in range(600)]
+    for name in names:
+        (writer / name).write_text(name)
+    writer.unmount()
+
+    mount = fresh_mount()
+    random.Random(1).shuffle(names)
+    with counting(mount) as counts:
+        for name in names:
+            assert (mount / name).read_text() == name
+    assert counts["meta_client_calls_total"] < 60
+    assert counts["meta_client_prefetched_inodes_total"] <= len(names)
+
+    (writer.mount() / names[-1]).write_text("changed")
+    assert (mount / names[-1]).read_text() == "changed"
