@@ -34,6 +34,17 @@ auto CountIn(uint32_t minimum, uint32_t maximum) {
   return [=](const std::string& text) { return ParseCount(text, minimum, maximum); };
 }
 
+absl::StatusOr<Duration> ParseDelay(std::string_view text) {
+  return text == "0" ? Duration::zero() : ParseDuration(text);
+}
+
+// "10" or "10%", as a part of one.
+absl::StatusOr<double> ParsePercent(std::string_view text) {
+  if (text.ends_with('%')) text.remove_suffix(1);
+  ASSIGN_OR_RETURN(const uint32_t percent, ParseCount(text, 1, 100));
+  return percent / 100.0;
+}
+
 absl::StatusOr<ClusterId> ParseClusterId(const std::string& text) {
   uint64_t id = 0;
   const char* end = text.data() + text.size();
@@ -149,6 +160,10 @@ absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path
     table.Read("data_shards", options.geometry.k, CountIn(1, kMaxDataShards));
     table.Read("parity_shards", options.geometry.m, CountIn(1, kMaxParityShards));
     table.Read("lease", options.lease, ParseDuration);
+    table.Read("repair_delay", options.upkeep.repair_delay, ParseDelay);
+    table.Read("scrub_period", options.upkeep.scrub_period, ParsePeriod);
+    table.Read("upkeep_share", options.upkeep.busy_share, ParsePercent);
+    table.ReadFlag("rebalance", options.upkeep.rebalance);
     table.Read("backup_interval", options.backup_interval, ParsePeriod);
     table.Read("backups_kept", options.backups_kept, CountIn(1, kMaxBackupsKept));
   };

@@ -1,7 +1,5 @@
 // redfs down: stops the servers of a one-machine cluster. Its files stay.
 
-#include <algorithm>
-#include <csignal>
 #include <thread>
 
 #include "cli/commands.h"
@@ -16,7 +14,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kDrainLimit = 15s;
-constexpr Duration kStopLimit = 30s;
 constexpr const char* kOrForce = "With --force the servers stop anyway, and the mount stalls.";
 
 absl::Status CheckUnmounted(const ClusterConfig& config) {
@@ -38,30 +35,6 @@ absl::Status CheckUnmounted(const ClusterConfig& config) {
           *daemon, kOrForce);
     }
   }
-}
-
-// Returns how many were running.
-absl::StatusOr<size_t> StopServers(const std::vector<LocalServer>& servers) {
-  std::vector<std::pair<std::string, Process>> stopping;
-  for (const LocalServer& server : servers) {
-    ASSIGN_OR_RETURN(const std::optional<pid_t> pid, server.run_directory().Owner());
-    if (!pid) continue;
-    if (*pid == 0) return BadInput("{} runs in another container; stop it there", server.name);
-    ASSIGN_OR_RETURN(Process process, Process::Open(*pid));
-    RETURN_IF_ERROR(Annotate(process.Signal(SIGTERM), "cannot stop " + server.name));
-    RETURN_IF_ERROR(process.Signal(SIGCONT));
-    stopping.emplace_back(server.name, std::move(process));
-  }
-  const Instant deadline = Clock::now() + kStopLimit;
-  for (const auto& [name, process] : stopping) {
-    if (process.AwaitExit(deadline - Clock::now())) continue;
-    fmt::print(stderr, "{} did not stop in time, and is killed. What it stored is safe.\n", name);
-    RETURN_IF_ERROR(process.Signal(SIGKILL));
-    if (!process.AwaitExit(kStopLimit)) {
-      return absl::DeadlineExceededError(name + " is stuck in the kernel; check its disk");
-    }
-  }
-  return stopping.size();
 }
 
 }  // namespace

@@ -4,18 +4,27 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <csignal>
 #include <filesystem>
 #include <set>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/random.h"
 #include "cli/files.h"
 #include "cli/hosts.h"
+#include "cli/process.h"
 #include "cli/values.h"
 
 namespace redfs {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr Duration kStopLimit = std::chrono::seconds(30);
+
+// Beside the node's folder, so that it outlasts that.
+constexpr const char* kRetiredSuffix = ".removed";
 
 constexpr const char* kClusterTemplate = R"(# What servers and mounts need to know of this cluster.
 id = "{:016x}"
@@ -89,6 +98,29 @@ bool HasContents(const fs::path& directory) {
 
 }  // namespace
 
+absl::StatusOr<size_t> StopServers(const std::vector<LocalServer>& servers) {
+  std::vector<std::pair<std::string, Process>> stopping;
+  for (const LocalServer& server : servers) {
+    ASSIGN_OR_RETURN(const std::optional<pid_t> pid, server.run_directory().Owner());
+    if (!pid) continue;
+    if (*pid == 0) return BadInput("{} runs in another container; stop it there", server.name);
+    ASSIGN_OR_RETURN(Process process, Process::Open(*pid));
+    RETURN_IF_ERROR(Annotate(process.Signal(SIGTERM), "cannot stop " + server.name));
+    RETURN_IF_ERROR(process.Signal(SIGCONT));
+    stopping.emplace_back(server.name, std::move(process));
+  }
+  const Instant deadline = Clock::now() + kStopLimit;
+  for (const auto& [name, process] : stopping) {
+    if (process.AwaitExit(deadline - Clock::now())) continue;
+    fmt::print(stderr, "{} did not stop in time, and is killed. What it stored is safe.\n", name);
+    RETURN_IF_ERROR(process.Signal(SIGKILL));
+    if (!process.AwaitExit(kStopLimit)) {
+      return absl::DeadlineExceededError(name + " is stuck in the kernel; check its disk");
+    }
+  }
+  return stopping.size();
+}
+
 absl::StatusOr<LocalCluster> LocalCluster::Open(const std::string& directory) {
   LocalCluster cluster;
   RETURN_IF_ERROR(cluster.Lock(directory));
@@ -124,9 +156,32 @@ std::vector<LocalServer> LocalCluster::Nodes() const {
   std::vector<LocalServer> nodes;
   for (uint32_t number = 1; number <= shape().nodes; ++number) {
     const std::string name = fmt::format("node{}", number);
-    nodes.push_back({name, directory_ + "/" + name});
+    const LocalServer node{name, directory_ + "/" + name};
+    if (!fs::exists(node.directory + kRetiredSuffix)) nodes.push_back(node);
   }
   return nodes;
+}
+
+// Changes only the one line, and so keeps what the user has added to the file.
+absl::Status LocalCluster::Grow(uint32_t nodes) {
+  ASSIGN_OR_RETURN(const Fd file, OpenFile(config_.source, O_RDONLY));
+  ASSIGN_OR_RETURN(const std::string text, ReadRest(file));
+  std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  const auto line = std::ranges::find_if(lines, [](const std::string& one) {
+    return NormalizeName(one.substr(0, one.find('='))) == "nodes";
+  });
+  if (line == lines.end()) {
+    return BadInput("set nodes = {} under [local] in {}, and run this again", nodes,
+                    config_.source);
+  }
+  *line = fmt::format("nodes = {}", nodes);
+  RETURN_IF_ERROR(ReplaceFile(config_.source, absl::StrJoin(lines, "\n")));
+  return Load();
+}
+
+absl::Status LocalCluster::Retire(const LocalServer& node) {
+  return ReplaceFile(node.directory + kRetiredSuffix,
+                     "Delete this file to have `redfs up` start the node again.\n");
 }
 
 absl::Status LocalCluster::Prepare(const LocalServer& server) const {

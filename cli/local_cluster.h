@@ -21,6 +21,9 @@ struct LocalServer {
   RunDirectory run_directory() const { return RunDirectory(directory); }
 };
 
+// Returns how many were running.
+absl::StatusOr<size_t> StopServers(const std::vector<LocalServer>& servers);
+
 // While this lives, every other `up` and `down` of the same folder waits.
 class LocalCluster {
  public:
@@ -38,7 +41,12 @@ class LocalCluster {
   const std::string& host() const { return config_.metadata_servers.front().host; }
 
   LocalServer Meta() const { return {"meta", directory_ + "/meta"}; }
-  std::vector<LocalServer> Nodes() const;
+  std::vector<LocalServer> Nodes() const;  // Without the retired ones.
+
+  // Raises the number of nodes in cluster.toml.
+  absl::Status Grow(uint32_t nodes);
+  // Keeps `up` from starting the node again. Its folder stays.
+  static absl::Status Retire(const LocalServer& node);
 
   // Makes the server's folder and configuration, if they are missing. Refuses a folder that holds
   // other things, and refuses to replace lost metadata with an empty file system.

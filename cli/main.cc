@@ -48,7 +48,7 @@ void AddUp(CommandLine& program) {
   redfs up /srv/redfs --nodes 8 --size 500G --listen 10.0.0.5)");
   auto& up = line.Bind<UpCommand>();
   line.AddPositional("DIR", &up.directory, "A new or empty folder, or an earlier cluster's");
-  line.AddOption("--nodes", "N", &up.nodes, "Data nodes (default 6)");
+  line.AddOption("--nodes", "N", &up.nodes, "Data nodes (default 6); a larger number adds some");
   line.AddOption("--size", "SIZE", &up.size, "Capacity of each node (default 64G)");
   line.AddOption("--listen", "ADDR", &up.listen, "Address to serve on (default 127.0.0.1)");
   line.AddOption("--transport", "tcp|rdma", &up.transport,
@@ -195,6 +195,7 @@ CommandLine DescribeRedfs() {
   AddMount(program);
   AddStatus(program);
   AddFsck(program);
+  AddUpkeep(program);
   AddBackup(program);
   AddConfirm(program);
   AddLayout(program);

@@ -45,6 +45,8 @@ cli_lib = static_library(
   'status.cc',
   'top.cc',
   'up.cc',
+  'upkeep.cc',
+  'upkeep_report.cc',
   'values.cc',
   dependencies: cli_deps,
 )

@@ -8,6 +8,7 @@
 #include "cli/backup.h"
 #include "cli/commands.h"
 #include "cli/json.h"
+#include "cli/upkeep_report.h"
 #include "cli/values.h"
 
 namespace redfs {
@@ -15,6 +16,7 @@ namespace {
 
 struct Summary {
   wire::RecoveryStatus recovery;
+  wire::UpkeepStatus upkeep;
   uint64_t capacity_bytes = 0;
   uint64_t used_bytes = 0;
   uint64_t shards = 0;
@@ -24,8 +26,8 @@ struct Summary {
 };
 
 Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
-                  const wire::RecoveryStatus& recovery) {
-  Summary summary{.recovery = recovery, .problems = ProblemsOf(recovery)};
+                  const wire::RecoveryStatus& recovery, const wire::UpkeepStatus& upkeep) {
+  Summary summary{.recovery = recovery, .upkeep = upkeep, .problems = ProblemsOf(recovery)};
   std::set<std::string> domains_up;
   std::set<std::string> nodes_down;
   for (const DeviceInfo& device : status.map.devices) {
@@ -38,7 +40,13 @@ Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
     } else {
       nodes_down.insert(device.node);
     }
+    if (!device.failure.empty()) {
+      summary.problems.push_back(fmt::format("Device {} of {} has failed: {}.", ToString(device.id),
+                                             device.node, device.failure));
+    }
   }
+  for (std::string& problem : UpkeepProblems(upkeep))
+    summary.problems.push_back(std::move(problem));
 
   const Geometry& geometry = status.map.geometry;
   if (!nodes_down.empty()) {
@@ -65,6 +73,12 @@ std::string_view TransportOf(const DeviceInfo& device) {
   return NameOf(device.rdma_addresses.empty() ? TransportKind::kTcp : TransportKind::kRdma);
 }
 
+std::string_view StateOf(const DeviceInfo& device) {
+  if (!device.up) return "DOWN";
+  if (!device.failure.empty()) return "FAILED";
+  return device.draining ? "drain" : "up";
+}
+
 void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
   JsonArray devices;
   for (const DeviceInfo& device : status.map.devices) {
@@ -77,6 +91,8 @@ void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
                                  {"rdma_addresses", std::move(rdma_addresses)},
                                  {"failure_domain", device.failure_domain},
                                  {"up", device.up},
+                                 {"failure", device.failure},
+                                 {"draining", device.draining},
                                  {"capacity_bytes", JsonInteger(device.capacity_bytes)},
                                  {"used_bytes", JsonInteger(device.used_bytes)},
                                  {"shards", JsonInteger(device.shards)}});
@@ -99,6 +115,7 @@ void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
                        {"capacity_bytes", JsonInteger(summary.capacity_bytes)},
                        {"used_bytes", JsonInteger(summary.used_bytes)},
                        {"shards", JsonInteger(summary.shards)},
+                       {"upkeep", UpkeepAsJson(summary.upkeep)},
                        {"devices", std::move(devices)},
                        {"problems", std::move(problems)},
                        {"notes", std::move(notes)}});
@@ -109,6 +126,7 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
   fmt::print("Cluster   {:016x}\n", Raw(status.cluster));
   fmt::print("Data      {}+{} erasure code, {} of {} devices up\n", geometry.k, geometry.m,
              summary.devices_up, status.map.devices.size());
+  fmt::print("{}", UpkeepAsText(summary.upkeep));
   fmt::print("Metadata  {}\n", status.metadata_redundancy);
   fmt::print("Backup    {}\n", DescribeBackups(summary.recovery));
   fmt::print("Space     {} used of {}, parity included\n", FormatSize(summary.used_bytes),
@@ -119,11 +137,11 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
                status.pending_shard_deletions);
   }
 
-  constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<5} {:>10} {:>10} {:>8}  {}\n";
+  constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<6} {:>10} {:>10} {:>8}  {}\n";
   fmt::print("\n");
   fmt::print(kRow, "NODE", "DOMAIN", "ADDRESS", "STATE", "USED", "SIZE", "SHARDS", "TRANSPORT");
   for (const DeviceInfo& device : status.map.devices) {
-    fmt::print(kRow, device.node, device.failure_domain, device.address, device.up ? "up" : "DOWN",
+    fmt::print(kRow, device.node, device.failure_domain, device.address, StateOf(device),
                FormatSize(device.used_bytes), FormatSize(device.capacity_bytes), device.shards,
                TransportOf(device));
   }
@@ -137,13 +155,17 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
 absl::Status StatusCommand::Run() const {
   ASSIGN_OR_RETURN(const auto session, AdminSession::Open(source, key_file));
   ASSIGN_OR_RETURN(const auto recovery, session->Await(session->link().Status()));
+  auto ask_upkeep =
+      session->link().Ask<wire::UpkeepStatus>(wire::META_UPKEEP_STATUS, wire::Empty());
+  ASSIGN_OR_RETURN(const auto upkeep, session->Await(std::move(ask_upkeep)));
   ClusterStatus status = session->status();
 
   // Shorter names first, so that node10 follows node9.
   std::ranges::sort(status.map.devices, {}, [](const DeviceInfo& device) {
     return std::tuple(device.node.size(), std::string_view(device.node), device.id);
   });
-  (json ? PrintAsJson : PrintAsText)(status, Summarize(session->config(), status, recovery));
+  (json ? PrintAsJson : PrintAsText)(status,
+                                     Summarize(session->config(), status, recovery, upkeep));
   return absl::OkStatus();
 }
 

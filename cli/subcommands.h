@@ -11,5 +11,6 @@ void AddFsck(CommandLine& program);
 void AddRestore(CommandLine& program);
 void AddSetup(CommandLine& program);
 void AddTop(CommandLine& program);
+void AddUpkeep(CommandLine& program);
 
 }  // namespace redfs

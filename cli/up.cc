@@ -222,12 +222,14 @@ absl::Status UpCommand::Run() const {
   ASSIGN_OR_RETURN(const std::string host, WantedHost(*this));
   ASSIGN_OR_RETURN(const TransportKind kind, WantedTransport(*this, host));
   ASSIGN_OR_RETURN(const std::unique_ptr<Loop> loop, Loop::Create());
-  ASSIGN_OR_RETURN(const LocalCluster cluster,
-                   LocalCluster::OpenOrCreate(directory, wanted, host, kind));
+  ASSIGN_OR_RETURN(LocalCluster cluster, LocalCluster::OpenOrCreate(directory, wanted, host, kind));
 
-  const LocalShape& shape = cluster.shape();
-  if (nodes && wanted.nodes != shape.nodes) {
-    return Contradiction(cluster, "--nodes", std::to_string(shape.nodes));
+  const LocalShape shape = cluster.shape();
+  if (nodes && wanted.nodes < shape.nodes) {
+    return BadInput(
+        "the cluster in {} was made with --nodes {}\nLeave the flag out. To take a node away, use "
+        "`redfs drain` and then `redfs remove-node`.",
+        cluster.directory(), shape.nodes);
   }
   if (size && wanted.node_bytes != shape.node_bytes) {
     return Contradiction(cluster, "--size", FormatSize(shape.node_bytes));
@@ -246,6 +248,7 @@ absl::Status UpCommand::Run() const {
   }
   ASSIGN_OR_RETURN(const TransportOptions options, cluster.config().LoadTransport());
 
+  if (nodes && wanted.nodes > shape.nodes) RETURN_IF_ERROR(cluster.Grow(wanted.nodes));
   Starter starter(cluster, options, *loop);
   RETURN_IF_ERROR(starter.Start({cluster.Meta()}));
   RETURN_IF_ERROR(starter.Start(cluster.Nodes()));
@@ -255,7 +258,7 @@ absl::Status UpCommand::Run() const {
   } else {
     fmt::print("Started {}.\n", absl::StrJoin(starter.started(), ", "));
   }
-  fmt::print("The cluster is up: {} data nodes of {} each.\n", shape.nodes,
+  fmt::print("The cluster is up: {} data nodes of {} each.\n", cluster.Nodes().size(),
              FormatSize(shape.node_bytes));
   fmt::print("Mount it with: redfs mount {} MOUNTPOINT\n", ShellQuote(cluster.config().source));
   ASSIGN_OR_RETURN(const auto guard, loop->Run(AskGuard(cluster.config(), options)));

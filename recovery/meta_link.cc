@@ -9,16 +9,6 @@ namespace {
 using meta::KeyRange;
 using meta::KeyValue;
 
-template <typename Response>
-Task<absl::StatusOr<Response>> Call(std::shared_ptr<Connection> connection, MethodId method,
-                                    std::string request = {}) {
-  auto call = connection->Call(method, std::move(request), nullptr);
-  const absl::StatusOr<std::string> reply = co_await call;
-  if (absl::IsUnavailable(reply.status())) co_return Annotate(reply.status(), "the metadata server");
-  CO_RETURN_IF_ERROR(reply.status());
-  co_return ParseMessage<Response>(*reply);
-}
-
 // Unless it is of a snapshot, each read stands alone.
 class RemoteReads final : public meta::ReadOnlyTransaction {
  public:
@@ -118,7 +108,8 @@ Task<absl::StatusOr<wire::BackupRecord>> MetaLink::BackUp() const {
 Task<absl::StatusOr<bool>> MetaLink::IsLiveWriter(MountId writer) const {
   wire::WriterState state;
   state.set_id(Raw(writer));
-  auto call = Call<wire::WriterState>(connection_, wire::META_CHECK_WRITER, state.SerializeAsString());
+  auto call =
+      Call<wire::WriterState>(connection_, wire::META_CHECK_WRITER, state.SerializeAsString());
   CO_ASSIGN_OR_RETURN(state, co_await call);
   co_return state.live();
 }

@@ -11,6 +11,17 @@
 
 namespace redfs::recovery {
 
+template <typename Response>
+Task<absl::StatusOr<Response>> Call(std::shared_ptr<Connection> connection, MethodId method,
+                                    std::string request = {}) {
+  auto call = connection->Call(method, std::move(request), nullptr);
+  const absl::StatusOr<std::string> reply = co_await call;
+  if (absl::IsUnavailable(reply.status()))
+    co_return Annotate(reply.status(), "the metadata server");
+  CO_RETURN_IF_ERROR(reply.status());
+  co_return ParseMessage<Response>(*reply);
+}
+
 // It lasts until its transport stops. Copies share the connection.
 class MetaLink {
  public:
@@ -21,6 +32,11 @@ class MetaLink {
   Task<absl::Status> Confirm() const;
   Task<absl::StatusOr<wire::BackupRecord>> BackUp() const;
   Task<absl::StatusOr<bool>> IsLiveWriter(MountId writer) const;
+
+  template <typename Response, typename Message>
+  Task<absl::StatusOr<Response>> Ask(MethodId method, const Message& request) const {
+    return Call<Response>(connection_, method, request.SerializeAsString());
+  }
 
   // Read-only. A link has one snapshot, which the server keeps until Close().
   Task<absl::StatusOr<meta::Stores>> OpenSnapshot() const;

@@ -1,4 +1,5 @@
-// Repair, scrub, draining and rebalancing as one part of the server, with the calls that steer them.
+// Repair, scrub, draining and rebalancing as one part of the server, with the calls that steer
+// them.
 #pragma once
 
 #include "server/meta/meta_server.h"

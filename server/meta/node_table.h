@@ -31,7 +31,9 @@ class NodeTable {
   Task<absl::Status> Remove(std::string name);
 
   // Counted from this server's start at the most. REQUIRES: the node is in the map.
-  Duration DownFor(const std::string& name) const { return Clock::now() - nodes_.at(name).up_until; }
+  Duration DownFor(const std::string& name) const {
+    return Clock::now() - nodes_.at(name).up_until;
+  }
   // The same. REQUIRES: the node is being drained.
   Instant DrainingSince(const std::string& name) const { return draining_.at(name); }
 

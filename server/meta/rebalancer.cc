@@ -41,8 +41,8 @@ std::map<DeviceId, int64_t> MeasureExcess(const DeviceStates& devices) {
 
 Task<absl::Status> Rebalancer::Load() {
   const std::string key = keys::Balance();
-  CO_ASSIGN_OR_RETURN(const auto record,
-                      co_await Transact(context_.stores.names(), GetRecord<wire::BalanceRecord>, key));
+  CO_ASSIGN_OR_RETURN(const auto record, co_await Transact(context_.stores.names(),
+                                                           GetRecord<wire::BalanceRecord>, key));
   if (!record) co_return absl::OkStatus();
   for (const uint64_t device : record->settled_devices()) settled_.insert(DeviceId{device});
   co_return absl::OkStatus();
@@ -52,7 +52,8 @@ Task<absl::Status> Rebalancer::Store(std::set<DeviceId> settled) {
   if (settled == settled_) co_return absl::OkStatus();
   wire::BalanceRecord record;
   for (const DeviceId device : settled) record.add_settled_devices(Raw(device));
-  CO_RETURN_IF_ERROR(co_await PutOnce(context_.stores.names(), keys::Balance(), record.SerializeAsString()));
+  CO_RETURN_IF_ERROR(
+      co_await PutOnce(context_.stores.names(), keys::Balance(), record.SerializeAsString()));
   settled_ = std::move(settled);
   co_return absl::OkStatus();
 }

@@ -125,7 +125,8 @@ Task<> Repairer::KeepSurveying() {
 }
 
 Task<absl::StatusOr<Repairer::Survey>> Repairer::TakeSurvey() {
-  Survey survey{.devices = mover_.Devices(), .damage_notes = mover_.damage_notes(), .began_at = Clock::now()};
+  Survey survey{
+      .devices = mover_.Devices(), .damage_notes = mover_.damage_notes(), .began_at = Clock::now()};
   TroubledGroups walk(context_.stores, survey.devices);
   while (!walk.done()) {
     if (tasks_.stopping()) co_return absl::CancelledError("the server is stopping");

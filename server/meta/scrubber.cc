@@ -50,8 +50,8 @@ std::span<const IndexEntry> FirstJob(std::span<const IndexEntry> entries) {
 
 Task<absl::Status> Scrubber::Load() {
   const std::string key = keys::Scrub();
-  CO_ASSIGN_OR_RETURN(const auto record,
-                      co_await Transact(context_.stores.names(), GetRecord<wire::ScrubRecord>, key));
+  CO_ASSIGN_OR_RETURN(const auto record, co_await Transact(context_.stores.names(),
+                                                           GetRecord<wire::ScrubRecord>, key));
   if (record) {
     record_ = *record;
     co_return absl::OkStatus();
@@ -216,11 +216,12 @@ Task<absl::Status> Scrubber::Confirm(const wire::DamageReport& report) {
 
 Task<absl::Status> Scrubber::ConfirmRange(InodeId inode, GroupId id, wire::ShardRange range) {
   const ShardLocation shard = FromWire(range.shard());
-  CO_ASSIGN_OR_RETURN(const auto group, co_await Transact(context_.stores.FilesOf(inode), FindGroup, inode, id));
+  CO_ASSIGN_OR_RETURN(const auto group,
+                      co_await Transact(context_.stores.FilesOf(inode), FindGroup, inode, id));
   const uint64_t stored = group ? group->BytesIn(shard) : 0;
   if (range.offset() >= stored) co_return absl::OkStatus();  // The reader's layout is old.
-  CO_ASSIGN_OR_RETURN(const bool known,
-                      co_await Transact(context_.stores.FilesOf(inode), IsDamaged, inode, id, shard));
+  CO_ASSIGN_OR_RETURN(const bool known, co_await Transact(context_.stores.FilesOf(inode), IsDamaged,
+                                                          inode, id, shard));
   if (known) co_return absl::OkStatus();
 
   range.set_length(std::min({range.length(), stored - range.offset(), kMaxReportedBytes}));

@@ -44,7 +44,8 @@ std::shared_ptr<const DeviceStates> ShardMover::Devices(bool fresh) {
 
 Task<absl::StatusOr<bool>> ShardMover::Run(ShardMove move) {
   const GroupId id = move.before.id;
-  CO_ASSIGN_OR_RETURN(auto stored, co_await Transact(context_.stores.FilesOf(move.inode), FindGroup, move.inode, id));
+  CO_ASSIGN_OR_RETURN(auto stored, co_await Transact(context_.stores.FilesOf(move.inode), FindGroup,
+                                                     move.inode, id));
   if (stored != move.before) co_return false;
 
   const UpkeepWriters::Writer writer = context_.writers.Begin();
@@ -58,7 +59,8 @@ Task<absl::StatusOr<bool>> ShardMover::Run(ShardMove move) {
     }
   }
   CO_RETURN_IF_ERROR(co_await Discard(move));
-  CO_ASSIGN_OR_RETURN(stored, co_await Transact(context_.stores.FilesOf(move.inode), FindGroup, move.inode, id));
+  CO_ASSIGN_OR_RETURN(
+      stored, co_await Transact(context_.stores.FilesOf(move.inode), FindGroup, move.inode, id));
   if (stored != move.before) co_return false;  // That explains any failure to read its shards.
   CO_RETURN_IF_ERROR(rebuilt);
   co_return false;
@@ -104,8 +106,9 @@ Task<absl::StatusOr<bool>> ShardMover::Commit(const ShardMove& move) {
   change.Touch(move.inode, wire::RIGHT_CONTENT);
   change.SendRecalls();
   DeviceSet freed;
-  const absl::StatusOr<bool> replaced = co_await Transact(
-      context_.stores.FilesOf(move.inode), ReplaceShards, move.inode, move.before, move.after, freed);
+  const absl::StatusOr<bool> replaced =
+      co_await Transact(context_.stores.FilesOf(move.inode), ReplaceShards, move.inode, move.before,
+                        move.after, freed);
   context_.dead_shards.NoteQueued(freed);
   if (ErrnoOf(replaced.status()) == ESTALE) co_return false;
   co_return replaced;
@@ -119,7 +122,8 @@ Task<absl::Status> ShardMover::Discard(const ShardMove& move) {
     puts.push_back({keys::DeadShard(shard), ""});
     freed.insert(shard.device);
   }
-  CO_RETURN_IF_ERROR(co_await WriteOnce(context_.stores.FilesOf(move.inode), std::move(puts), std::move(no_deletes)));
+  CO_RETURN_IF_ERROR(co_await WriteOnce(context_.stores.FilesOf(move.inode), std::move(puts),
+                                        std::move(no_deletes)));
   context_.dead_shards.NoteQueued(freed);
   co_return absl::OkStatus();
 }
@@ -136,8 +140,8 @@ void ShardMover::Count(const ShardMove& move) {
 
 Task<absl::StatusOr<bool>> ShardMover::NoteDamage(InodeId inode, GroupId group,
                                                   ShardLocation shard) {
-  CO_ASSIGN_OR_RETURN(const bool named,
-                      co_await Transact(context_.stores.FilesOf(inode), MarkDamaged, inode, group, shard));
+  CO_ASSIGN_OR_RETURN(const bool named, co_await Transact(context_.stores.FilesOf(inode),
+                                                          MarkDamaged, inode, group, shard));
   if (!named) co_return false;
   ++damage_notes_;
   damaged_shards.Add();

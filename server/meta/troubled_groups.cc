@@ -67,8 +67,8 @@ Task<absl::StatusOr<GroupHealth>> TroubledGroups::Assess(InodeId inode, const Gr
         !damaged_devices_.contains(shard.device)) {
       continue;
     }
-    CO_ASSIGN_OR_RETURN(const bool damaged,
-                        co_await Transact(stores_.FilesOf(inode), IsDamaged, inode, group.id, shard));
+    CO_ASSIGN_OR_RETURN(const bool damaged, co_await Transact(stores_.FilesOf(inode), IsDamaged,
+                                                              inode, group.id, shard));
     if (damaged) states.back() = ShardState::kDamaged;
   }
   co_return GroupHealth::Of(group, std::move(states));

@@ -200,8 +200,7 @@ def test_a_node_whose_folder_is_deleted_stops_and_comes_back_empty(cluster, moun
 
 def test_up_refuses_what_would_harm_an_existing_cluster(small):
     directory = small.directory
-    assert "made with --nodes 3" in refused("up", directory, "--nodes", 6)
-    assert "made with --size 8 GiB" in refused("up", directory, "--size", "9G")
+    assert "made with --size 8 GiB" in refused("up", directory, "--nodes", 6, "--size", "9G")
     assert "made with --listen 127.0.0.1" in refused("up", directory, "--listen", "127.0.0.2")
     redfs("up", directory, "--size", "8192 mb")
     assert "already running" in refused("store", directory / "node1/config.toml")
