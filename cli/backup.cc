@@ -28,7 +28,8 @@ struct BackupCommand {
   absl::Status ToNodes(AdminSession& session) const {
     ASSIGN_OR_RETURN(const wire::BackupRecord backup, session.Await(session.link().BackUp()));
     if (json) {
-      PrintJson(JsonObject{{"id", JsonInteger(backup.id())}, {"bytes", JsonInteger(backup.bytes())}});
+      PrintJson(
+          JsonObject{{"id", JsonInteger(backup.id())}, {"bytes", JsonInteger(backup.bytes())}});
     } else {
       fmt::print("The data nodes hold backup {}.\n", Describe(backup));
     }
@@ -72,7 +73,8 @@ std::vector<std::string> ProblemsOf(const wire::RecoveryStatus& status) {
   std::vector<std::string> problems;
   if (status.has_hold()) problems.push_back(meta::Describe(status.hold()));
   if (!status.backup_failure().empty()) {
-    problems.push_back(fmt::format("The last metadata backup failed: {}.", status.backup_failure()));
+    problems.push_back(
+        fmt::format("The last metadata backup failed: {}.", status.backup_failure()));
   }
   return problems;
 }

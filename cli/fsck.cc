@@ -28,7 +28,8 @@ class JsonPrinter {
  public:
   void Print(const Problem& problem) {
     JsonObject object{{"kind", NameOf(problem.kind)}, {"detail", Printable(problem.detail)}};
-    if (problem.inode != recovery::kNoInode) object.insert("inode", JsonInteger(Raw(problem.inode)));
+    if (problem.inode != recovery::kNoInode)
+      object.insert("inode", JsonInteger(Raw(problem.inode)));
     if (!IsUtf8(problem.path)) {
       object.insert("path", Printable(problem.path));
       object.insert("path_hex", absl::BytesToHexString(problem.path));
@@ -40,24 +41,26 @@ class JsonPrinter {
 
   void Finish(const FsckSummary& summary) const {
     JsonObject counts;
-    for (const auto& [kind, count] : summary.problems) counts.insert(NameOf(kind), JsonInteger(count));
-    const JsonObject rest{{"ok", summary.ok()},
-                          {"problem_counts", std::move(counts)},
-                          {"deletions_held", summary.problems.contains(ProblemKind::kDeletionsHeld)},
-                          {"damaged_files", JsonInteger(summary.damaged_files)},
-                          {"degraded_files", JsonInteger(summary.degraded_files)},
-                          {"inodes", JsonInteger(summary.inodes)},
-                          {"groups", JsonInteger(summary.groups)},
-                          {"shards", JsonInteger(summary.named.shards)},
-                          {"shard_bytes", JsonInteger(summary.named.bytes)},
-                          {"verified_bytes", JsonInteger(summary.verified_bytes)},
-                          {"dead_bytes", JsonInteger(summary.dead_bytes)},
-                          {"orphan_shards", JsonInteger(summary.orphans.shards)},
-                          {"leaked_bytes", JsonInteger(summary.orphans.bytes)},
-                          {"uncommitted_shards", JsonInteger(summary.uncommitted.shards)},
-                          {"uncommitted_bytes", JsonInteger(summary.uncommitted.bytes)},
-                          {"deleting_shards", JsonInteger(summary.deleting.shards)},
-                          {"backup_bytes", JsonInteger(summary.backups.bytes)}};
+    for (const auto& [kind, count] : summary.problems)
+      counts.insert(NameOf(kind), JsonInteger(count));
+    const JsonObject rest{
+        {"ok", summary.ok()},
+        {"problem_counts", std::move(counts)},
+        {"deletions_held", summary.problems.contains(ProblemKind::kDeletionsHeld)},
+        {"damaged_files", JsonInteger(summary.damaged_files)},
+        {"degraded_files", JsonInteger(summary.degraded_files)},
+        {"inodes", JsonInteger(summary.inodes)},
+        {"groups", JsonInteger(summary.groups)},
+        {"shards", JsonInteger(summary.named.shards)},
+        {"shard_bytes", JsonInteger(summary.named.bytes)},
+        {"verified_bytes", JsonInteger(summary.verified_bytes)},
+        {"dead_bytes", JsonInteger(summary.dead_bytes)},
+        {"orphan_shards", JsonInteger(summary.orphans.shards)},
+        {"leaked_bytes", JsonInteger(summary.orphans.bytes)},
+        {"uncommitted_shards", JsonInteger(summary.uncommitted.shards)},
+        {"uncommitted_bytes", JsonInteger(summary.uncommitted.bytes)},
+        {"deleting_shards", JsonInteger(summary.deleting.shards)},
+        {"backup_bytes", JsonInteger(summary.backups.bytes)}};
     fmt::print("{}],{}\n", begun_ ? "" : kOpening, ToJson(rest).substr(1));
   }
 
@@ -85,8 +88,9 @@ void PrintAsText(const FsckSummary& summary, bool read_data) {
   if (!summary.ok()) fmt::print("\n");
   fmt::print("Checked      {} inodes, {} groups, {} in {} shards\n", summary.inodes, summary.groups,
              FormatSize(summary.named.bytes), summary.named.shards);
-  fmt::print("Data         {}\n", read_data ? FormatSize(summary.verified_bytes) + " read and verified"
-                                            : "not read; --data reads it");
+  fmt::print("Data         {}\n", read_data
+                                      ? FormatSize(summary.verified_bytes) + " read and verified"
+                                      : "not read; --data reads it");
   print("Orphans", summary.orphans, "that no file names");
   print("Uncommitted", summary.uncommitted, "of writers that are still at work");
   print("Deleting", summary.deleting, "that are queued for deletion");
@@ -96,9 +100,9 @@ void PrintAsText(const FsckSummary& summary, bool read_data) {
 
 absl::StatusOr<FsckSummary> Check(AdminSession& session, bool read_data,
                                   std::function<void(const Problem&)> report) {
-  auto summary = session.Await(recovery::Fsck(
-      {session.config().metadata_servers, session.transport_options(), read_data},
-      std::move(report)));
+  auto summary = session.Await(
+      recovery::Fsck({session.config().metadata_servers, session.transport_options(), read_data},
+                     std::move(report)));
   RETURN_IF_ERROR(Annotate(summary.status(), "the check could not be finished"));
   return summary;
 }

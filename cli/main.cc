@@ -197,6 +197,7 @@ CommandLine DescribeRedfs() {
   AddFsck(program);
   AddUpkeep(program);
   AddBackup(program);
+  AddRestore(program);
   AddConfirm(program);
   AddLayout(program);
   AddPolicy(program);

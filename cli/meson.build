@@ -39,6 +39,7 @@ cli_lib = static_library(
   'mount_settings.cc',
   'policy.cc',
   'process.cc',
+  'restore.cc',
   'run_directory.cc',
   'serve.cc',
   'setup.cc',

@@ -206,7 +206,8 @@ class Checker {
     co_return strays_.status();
   }
 
-  // A shard is uncommitted, then named, then queued and then gone. Asking in that order misses none.
+  // A shard is uncommitted, then named, then queued and then gone. Asking in that order misses
+  // none.
   Task<absl::Status> CheckStraysOf(InodeId inode, MountId writer,
                                    std::map<ShardLocation, uint64_t>& lengths) {
     CO_ASSIGN_OR_RETURN(const bool live, co_await link_.IsLiveWriter(writer));
@@ -223,7 +224,9 @@ class Checker {
       CO_ASSIGN_OR_RETURN(const bool queued, co_await IsQueued(stray.first));
       const auto length = co_await LengthOf(store_.nodes(), stray.first);
       if (length.ok() && !*length) continue;
-      ShardCount& count = queued ? summary_.deleting : live ? summary_.uncommitted : summary_.orphans;
+      ShardCount& count = queued ? summary_.deleting
+                          : live ? summary_.uncommitted
+                                 : summary_.orphans;
       count.Add(stray.second);
     }
     co_return absl::OkStatus();
@@ -276,7 +279,8 @@ class Checker {
 Task<absl::StatusOr<FsckSummary>> ConnectAndCheck(
     const FsckOptions& options, Transport& transport,
     const std::function<void(const Problem&)>& report) {
-  CO_ASSIGN_OR_RETURN(MetaLink link, co_await MetaLink::Connect(transport, options.metadata_servers));
+  CO_ASSIGN_OR_RETURN(MetaLink link,
+                      co_await MetaLink::Connect(transport, options.metadata_servers));
   Checker checker(options, transport, std::move(link));
   absl::StatusOr<FsckSummary> summary = co_await checker.Run(report);
   co_await checker.Stop();

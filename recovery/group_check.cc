@@ -51,7 +51,8 @@ class GroupCheck {
 
   Task<GroupVerdict> Run(bool read_data) {
     if (const auto domain = SharedDomain(group_, store_.nodes().map())) {
-      Report(ProblemKind::kSharedDomain, fmt::format("has two shards in failure domain {}", *domain));
+      Report(ProblemKind::kSharedDomain,
+             fmt::format("has two shards in failure domain {}", *domain));
     }
     for (Stripe& stripe : StripesOf(group_)) {
       std::vector<Task<absl::Status>> measures;

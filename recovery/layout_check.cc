@@ -67,7 +67,8 @@ void LayoutCheck::AddBlock(uint64_t index, const std::string& value) {
   if (!file_->whole()) return;
   const wire::FileRecord& record = *file_->record;
   const bool being_trimmed = record.trim_from() != 0 && index >= record.trim_from();
-  const uint64_t end = std::min((index + 1) * kBlockBytes, being_trimmed ? UINT64_MAX : record.size());
+  const uint64_t end =
+      std::min((index + 1) * kBlockBytes, being_trimmed ? UINT64_MAX : record.size());
   std::map<GroupId, Fact> named;
   for (const Extent& extent : *extents) {
     if (extent.offset < index * kBlockBytes || extent.end() > end) {
@@ -175,8 +176,8 @@ uint64_t LayoutCheck::CheckGroup(uint64_t first) {
   }
   if (named.reach > stored->reach) report(ProblemKind::kBadExtent, "ends before an extent does");
   if (named.amount != stored->amount) {
-    report(ProblemKind::kLiveBytes, fmt::format("has {} live bytes, but its record says {}",
-                                                named.amount, stored->amount));
+    report(ProblemKind::kLiveBytes,
+           fmt::format("has {} live bytes, but its record says {}", named.amount, stored->amount));
   }
   return next;
 }

@@ -105,7 +105,8 @@ void NameCheck::AddInode(const KeyValue& pair) {
 }
 
 void NameCheck::AddKeyOnly(const KeyValue& pair, Fact::Kind kind) {
-  facts_.Add({keys::InodeOf(pair.key).value_or(kNoInode), kind, std::hash<std::string>()(pair.key)});
+  facts_.Add(
+      {keys::InodeOf(pair.key).value_or(kNoInode), kind, std::hash<std::string>()(pair.key)});
 }
 
 absl::Status NameCheck::Check() {
@@ -122,14 +123,15 @@ absl::Status NameCheck::Check() {
       CheckAbsent(inode, tally);
     }
   }
-  if (!has_root_) findings_.Add(kRootInode, ProblemKind::kUnreachable, "there is no root directory");
+  if (!has_root_)
+    findings_.Add(kRootInode, ProblemKind::kUnreachable, "there is no root directory");
   if (!totals_) {
     findings_.Add(kNoInode, ProblemKind::kBadTotals, "the count of inodes is lost");
   } else if (totals_->inodes() != inodes_ || totals_->last_inode() < Raw(highest_inode_)) {
-    findings_.Add(kNoInode, ProblemKind::kBadTotals,
-                  fmt::format("there are {} inodes up to number {}, but the totals say {} up to {}",
-                              inodes_, Raw(highest_inode_), totals_->inodes(),
-                              totals_->last_inode()));
+    findings_.Add(
+        kNoInode, ProblemKind::kBadTotals,
+        fmt::format("there are {} inodes up to number {}, but the totals say {} up to {}", inodes_,
+                    Raw(highest_inode_), totals_->inodes(), totals_->last_inode()));
   }
   return facts_.status();
 }
@@ -156,7 +158,8 @@ void NameCheck::CheckPresent(InodeId inode, const Tally& tally) {
     findings_.Add(inode, ProblemKind::kLinkCount, "it has a name, but is queued for deletion");
   }
   if (!named && !tally.unlinked) {
-    findings_.Add(inode, ProblemKind::kUnreachable, "it has no name, and is not queued for deletion");
+    findings_.Add(inode, ProblemKind::kUnreachable,
+                  "it has no name, and is not queued for deletion");
   }
   const uint64_t due_links = S_ISDIR(mode) && named ? 2 + tally.subdirectories : tally.names;
   if (links != due_links && (named || tally.unlinked)) {
@@ -185,9 +188,9 @@ void NameCheck::CheckDirectory(InodeId inode, const Tally& tally) {
   if (tally.names + is_root > 1) {
     findings_.Add(inode, ProblemKind::kBadParent, "it is a directory with more than one name");
   } else if (tally.record->other != parent) {
-    findings_.Add(inode, ProblemKind::kBadParent,
-                  fmt::format("it is in directory {}, but its record says {}", parent,
-                              tally.record->other));
+    findings_.Add(
+        inode, ProblemKind::kBadParent,
+        fmt::format("it is in directory {}, but its record says {}", parent, tally.record->other));
   }
   if (!ReachesRoot(InodeId{parent})) {
     findings_.Add(inode, ProblemKind::kUnreachable, "no path from the root leads to it");

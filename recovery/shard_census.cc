@@ -14,8 +14,12 @@ std::optional<StoredGroup> ParseGroup(const std::string& value) {
 
 void ShardCensus::AddGroup(InodeId inode, const Group& group) {
   for (const ShardLocation& location : group.Shards()) {
-    facts_.Add({location.shard.serial, location.shard.origin, location.device, Fact::kNamed,
-                group.BytesIn(location), {inode, group.id}});
+    facts_.Add({location.shard.serial,
+                location.shard.origin,
+                location.device,
+                Fact::kNamed,
+                group.BytesIn(location),
+                {inode, group.id}});
   }
 }
 
@@ -30,8 +34,13 @@ Task<absl::Status> ShardCensus::AddDevice(NodeDirectory& nodes, DeviceId device)
     CO_ASSIGN_OR_RETURN(const auto page, co_await lister.Next(*node));
     if (page.empty()) co_return absl::OkStatus();
     for (const ListedShard& shard : page) {
-      facts_.Add({shard.id.serial, shard.id.origin, device, Fact::kHeld, shard.length,
-                  {shard.inode, {}}, shard.writer});
+      facts_.Add({shard.id.serial,
+                  shard.id.origin,
+                  device,
+                  Fact::kHeld,
+                  shard.length,
+                  {shard.inode, {}},
+                  shard.writer});
     }
   }
 }

@@ -77,6 +77,7 @@ class ShardCensus {
 };
 
 // The bytes that a device holds of a shard, or nothing if it has no such shard or is gone.
-Task<absl::StatusOr<std::optional<uint64_t>>> LengthOf(NodeDirectory& nodes, ShardLocation location);
+Task<absl::StatusOr<std::optional<uint64_t>>> LengthOf(NodeDirectory& nodes,
+                                                       ShardLocation location);
 
 }  // namespace redfs::recovery

@@ -89,7 +89,8 @@ Task<absl::Status> WriteBackup(const Stores& snapshot, BackupSink& sink) {
 }
 
 Task<absl::StatusOr<wire::BackupHeader>> BackupReader::ReadHeader() {
-  CO_ASSIGN_OR_RETURN(const std::string preamble, co_await Take(kBackupMagic.size() + kNumberBytes));
+  CO_ASSIGN_OR_RETURN(const std::string preamble,
+                      co_await Take(kBackupMagic.size() + kNumberBytes));
   if (!preamble.starts_with(kBackupMagic)) co_return absl::DataLossError("this is no RedFS backup");
   const uint32_t version = Decode(std::string_view(preamble).substr(kBackupMagic.size()));
   if (version > kVersion) {

@@ -112,8 +112,9 @@ Task<absl::StatusOr<wire::BackupRecord>> ShardSource::ReadSeal() {
   CO_ASSIGN_OR_RETURN(const std::string seal, co_await ReadPart(0));
   CO_ASSIGN_OR_RETURN(wire::BackupRecord record, ParseRecord<wire::BackupRecord>(seal));
   if (backup_.parts.size() <= record.parts()) {
-    co_return absl::DataLossError(fmt::format("only {} of its {} parts are on the nodes that answer",
-                                              backup_.parts.size() - 1, record.parts()));
+    co_return absl::DataLossError(
+        fmt::format("only {} of its {} parts are on the nodes that answer",
+                    backup_.parts.size() - 1, record.parts()));
   }
   co_return record;
 }

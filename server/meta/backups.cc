@@ -16,7 +16,8 @@ Counter backups_failed("meta_backup_failures_total");
 constexpr Duration kCheckPeriod = std::chrono::seconds(1);
 constexpr Duration kRetryDelay = std::chrono::minutes(1);
 constexpr Duration kGuardPoll = std::chrono::milliseconds(50);  // While the nodes first report.
-constexpr int kRestFactor = 10;  // However large the metadata, the schedule takes a tenth of the time.
+constexpr int kRestFactor =
+    10;  // However large the metadata, the schedule takes a tenth of the time.
 
 uint64_t Milliseconds(Timestamp time) { return time.seconds * 1000 + time.nanoseconds / 1'000'000; }
 
