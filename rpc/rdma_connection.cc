@@ -16,7 +16,9 @@ constexpr Duration kSpinTime = std::chrono::microseconds(50);
 // No further pull starts beyond this, or replies and keep-alives would queue long behind them.
 constexpr size_t kMaxPullingBytes = 8 * kMiB;
 
-constexpr int kRecallsPerSilenceLimit = 12;
+// A peer has the silence limit to answer a cancellation, but only two of these if it says nothing.
+constexpr int kRecallTicks = 24;
+constexpr int kSilentRecallTicks = 2;
 
 static_assert(sizeof(RdmaFrameHeader) == 32 && sizeof(RdmaSegment) == 16);
 static_assert(2 * RdmaMemory::kMaxPieces <= RdmaQueuePair::kMaxWindows);
@@ -43,7 +45,7 @@ RdmaConnection::RdmaConnection(std::shared_ptr<SecureSocket> socket,
       socket_(std::move(socket)),
       stream_(std::move(stream)),
       pair_(stream_->queue_pair()),
-      recall_limit_(options.silence_limit / kRecallsPerSilenceLimit) {}
+      recall_tick_(options.silence_limit / kRecallTicks) {}
 
 std::shared_ptr<RdmaConnection> RdmaConnection::Start(std::shared_ptr<SecureSocket> socket,
                                                       std::unique_ptr<RdmaStream> stream,
@@ -138,10 +140,18 @@ void RdmaConnection::Recall(uint64_t call) {
     Finish(call);
   } else if (loan.state == Loan::State::kSent && !loan.recall.is_set()) {
     WriteFrame({{.call = call, .kind = FrameKind::kCancel}}, {});
-    loan.recall.Set(recall_limit_, [this] {
-      End(absl::UnavailableError(fmt::format("{} does not give back a buffer", peer())));
-    });
+    AwaitRecall(loan, 0, 0);
   }
+}
+
+void RdmaConnection::AwaitRecall(Loan& loan, int ticks, int silent_ticks) {
+  if (ticks == kRecallTicks || silent_ticks == kSilentRecallTicks) {
+    End(absl::UnavailableError(fmt::format("{} does not give back a buffer", peer())));
+    return;
+  }
+  loan.recall.Set(recall_tick_, [this, &loan, ticks, silent_ticks, heard = messages_received_] {
+    AwaitRecall(loan, ticks + 1, heard == messages_received_ ? silent_ticks + 1 : 0);
+  });
 }
 
 Task<absl::Status> RdmaConnection::TakeRequest(Frame frame, Segments sources,
@@ -331,6 +341,7 @@ absl::StatusOr<bool> RdmaConnection::TakeCompletions() {
     if (!stream_->Accept(message)) return Malformed("a message that breaks flow control");
     // Only a message shows life: the NIC of a frozen process still acknowledges work.
     HeardFromPeer();
+    ++messages_received_;
   }
   for (const std::function<void()>& action : done) {
     if (!closed()) action();

@@ -66,6 +66,7 @@ class RdmaConnection final : public ConnectionCore {
   absl::Status TakeReply(const Frame& frame);
   void Settle(uint64_t call, size_t received_bytes);
   void Recall(uint64_t call) override;
+  void AwaitRecall(Loan& loan, int ticks, int silent_ticks);
 
   // Serving.
   Task<absl::Status> TakeRequest(Frame frame, Segments sources, Segments destinations);
@@ -90,7 +91,8 @@ class RdmaConnection final : public ConnectionCore {
   const std::shared_ptr<SecureSocket> socket_;
   const std::unique_ptr<RdmaStream> stream_;
   RdmaQueuePair& pair_;
-  const Duration recall_limit_;
+  const Duration recall_tick_;
+  uint64_t messages_received_ = 0;
   Condition progressed_;  // Something has completed, or the connection has ended.
 
   absl::flat_hash_map<uint64_t, std::shared_ptr<Loan>> loans_;

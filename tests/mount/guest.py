@@ -45,7 +45,7 @@ def run_pytest(*arguments, seconds=900):
         rings.install_for(sys.executable, packages, os.environ)
         return subprocess.call(
             [SOFTROCE_RUN, *options, "--", "sh", "-c", ON_DRIVE, "sh", *command],
-            env=os.environ | {"PYTHONPATH": packages})
+            env=os.environ | {"PYTHONPATH": packages, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 
 
 if __name__ == "__main__":

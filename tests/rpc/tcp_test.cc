@@ -1,3 +1,4 @@
+#include <openssl/ssl.h>
 #include <sys/socket.h>
 
 #include "rpc/frame.h"
@@ -100,6 +101,24 @@ TEST_CASE_METHOD(Pair, "a peer that trickles a frame is disconnected") {
   });
   Await(scope.Join());
   CHECK(service.closed == 1);
+}
+
+TEST_CASE_METHOD(Pair, "a peer of another protocol version is refused, with both versions named") {
+  std::array<int, 2> ends{};
+  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  SecureSocket ours{Fd(ends[0]), "server"};
+  const Fd their_end(ends[1]);
+  const std::unique_ptr<SSL, decltype(&SSL_free)> theirs(SSL_new(tls.get()), SSL_free);
+  SSL_set_fd(theirs.get(), their_end.get());
+  SSL_set_accept_state(theirs.get());
+  Started handshake(ours.Handshake(tls, SecureSocket::Role::kClient, true));
+  const std::array<uint32_t, 2> hello = {kProtocolVersion + 1, 0};
+  AwaitCondition([&] { return SSL_write(theirs.get(), hello.data(), sizeof hello) > 0; });
+  const absl::Status status = handshake.Wait();
+  CHECK(absl::IsFailedPrecondition(status));
+  CHECK_THAT(status.ToString(),
+             Catch::Contains(fmt::format("version {} and this program version {}", hello[0],
+                                         kProtocolVersion)));
 }
 
 TEST_CASE_METHOD(Pair, "a stranger who sends nothing is dropped") {
