@@ -60,7 +60,8 @@ Character FirstOf(std::string_view text) {
     code = code << 6 | (byte & 0x3f);
   }
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code < kLowest[bytes] || code > 0x10ffff || surrogate ? Character{} : Character{code, bytes};
+  return code < kLowest[bytes] || code > 0x10ffff || surrogate ? Character{}
+                                                               : Character{code, bytes};
 }
 
 // Control characters, line separators, and the marks that reorder a line.

@@ -52,9 +52,11 @@ Task<absl::Status> TcpConnection::Receive() {
   if (!batch.ok()) co_return Malformed(batch.status());
   TakeReceipt(*batch);
   std::string control(rest);
-  control.resize(batch->control_bytes - sizeof *batch);
-  if (control.size() > rest.size()) {
-    Expect(std::span(control).subspan(rest.size()));
+  // Memory follows what has arrived, and not what the peer says that it will send.
+  for (const size_t whole = batch->control_bytes - sizeof *batch; control.size() < whole;) {
+    const size_t arrived = control.size();
+    control.resize(std::min(whole, 2 * std::max(arrived, kFullControlBytes)));
+    Expect(std::span(control).subspan(arrived));
     CO_RETURN_IF_ERROR(co_await ReceiveExpected(/*ends_batch=*/false));
   }
 

@@ -46,8 +46,8 @@ job_count() {
   echo "${JOBS:-$((jobs > 0 ? jobs : 1))}"
 }
 
-# build_into FOLDER MESON_OPTION...: configures the folder if its options are new, and builds.
-build_into() {
+# configure_into FOLDER MESON_OPTION...: configures the folder if its options are new.
+configure_into() {
   local folder=$root/$1 again=()
   shift
   if [[ ! -f $folder/build.ninja || $(cat "$folder/options" 2>/dev/null) != "$*" ]]; then
@@ -56,7 +56,12 @@ build_into() {
     output=$(meson setup "${again[@]}" "$@" "$folder" "$root" 2>&1) || die "$output"
     echo "$*" >"$folder/options"
   fi
-  ninja -C "$folder" -j "$(job_count)"
+}
+
+# build_into FOLDER MESON_OPTION...: the same, and builds.
+build_into() {
+  configure_into "$@"
+  ninja -C "$root/$1" -j "$(job_count)"
 }
 
 # Prints where an environment with a recent PyTorch is, after installing it if micromamba is there.

@@ -16,12 +16,12 @@ from conftest import RUN
 MIB = 1 << 20
 
 
-def install_for(python, target, environment):
+def install_for(python, target, environment, source=ROOT / "usrbio/python"):
     """Builds the packages for an interpreter, into the folder `target`."""
     # Optimising the bindings would take longer than all of these tests.
     settings = {"CFLAGS": "-O0", "CXXFLAGS": "-O0", "PATH": "/usr/lib/ccache:" + os.environ["PATH"]}
     run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target", target,
-        ROOT / "usrbio/python", env=environment | settings)
+        source, env=environment | settings)
 
 
 @functools.cache
