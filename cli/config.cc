@@ -164,6 +164,8 @@ absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path
     table.Read("scrub_period", options.upkeep.scrub_period, ParsePeriod);
     table.Read("upkeep_share", options.upkeep.busy_share, ParsePercent);
     table.ReadFlag("rebalance", options.upkeep.rebalance);
+    table.Read("compaction_delay", options.upkeep.compaction_delay, ParseDuration);
+    table.Read("sweep_period", options.upkeep.sweep_period, ParsePeriod);
     table.Read("backup_interval", options.backup_interval, ParsePeriod);
     table.Read("backups_kept", options.backups_kept, CountIn(1, kMaxBackupsKept));
   };

@@ -7,6 +7,8 @@
 namespace redfs {
 namespace {
 
+constexpr uint64_t kLabelBytes = 1 * kMiB;  // A device's first MiB holds no shards.
+
 using BytesByDomain = std::map<std::string_view, uint64_t>;
 
 uint64_t Less(uint64_t bytes, uint64_t taken) { return bytes - std::min(bytes, taken); }
@@ -38,8 +40,9 @@ UsableSpace UsableSpaceOf(const ClusterMap& map) {
   BytesByDomain free_for_upkeep;
   for (const DeviceInfo& device : map.devices) {
     if (device.draining || !device.failure.empty()) continue;
-    uint64_t for_upkeep = device.capacity_bytes;
-    uint64_t for_files = for_upkeep - ReserveBytes(device.capacity_bytes);
+    const uint64_t capacity = device.capacity_bytes;
+    uint64_t for_upkeep = Less(capacity, kLabelBytes);
+    uint64_t for_files = std::min(for_upkeep, capacity - ReserveBytes(capacity));
     if (const HostDisk& disk = device.host_disk; disk.id != 0) {
       const uint64_t held = device.used_bytes + disk.spare_bytes;
       const uint64_t sharers = devices_on_disk[disk.id];

@@ -1,16 +1,19 @@
 #include "server/meta/active_server.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "base/log.h"
 #include "proto/meta_wire.h"
 #include "server/meta/backups.h"
+#include "server/meta/compactor.h"
 #include "server/meta/healer.h"
 #include "server/meta/inspection.h"
 #include "server/meta/lock_table.h"
 #include "server/meta/name_tree.h"
 #include "server/meta/namespace_service.h"
 #include "server/meta/node_table.h"
+#include "server/meta/orphan_sweep.h"
 #include "server/meta/router.h"
 #include "server/meta/upkeep_context.h"
 
@@ -34,6 +37,8 @@ class Server final : public ActiveServer {
     Add(backups_);
     Add(inspection_);
     Add(healer_);
+    Add(orphans_);
+    Add(compactor_);
 
     router_.ForAnybody(wire::NODE_HEARTBEAT, *this, &Server::Heartbeat);
     router_.ForAnybody(wire::META_ATTACH, *this, &Server::Attach);
@@ -45,6 +50,7 @@ class Server final : public ActiveServer {
     router_.ForAnybody(wire::META_OPEN_SNAPSHOT, inspection_, &Inspection::OpenSnapshot);
     router_.ForAnybody(wire::META_SCAN, inspection_, &Inspection::Scan);
     router_.ForAnybody(wire::META_CHECK_WRITER, inspection_, &Inspection::CheckWriter);
+    router_.ForAnybody(wire::META_RECLAIM_STATUS, *this, &Server::DescribeReclaim);
     router_.ForMount(wire::META_RENEW, *this, &Server::Renew);
     router_.ForMount(wire::META_LEAVE, *this, &Server::Leave);
     router_.ForMount(wire::META_RETURN, *this, &Server::Return);
@@ -135,6 +141,7 @@ class Server final : public ActiveServer {
   wire::ClusterMap Map() const {
     wire::ClusterMap map = nodes_.Map();
     *map.mutable_geometry() = ToWire(options_.geometry);
+    map.set_reclaiming(mover_.reclaiming());
     return map;
   }
 
@@ -153,6 +160,13 @@ class Server final : public ActiveServer {
     reply.set_mounts(sessions_.size());
     reply.set_metadata_redundancy(stores_.DescribeRedundancy());
     co_return reply;
+  }
+
+  Task<absl::StatusOr<wire::ReclaimStatus>> DescribeReclaim(const wire::Empty& /*request*/) {
+    wire::ReclaimStatus status;
+    orphans_.Describe(status);
+    CO_RETURN_IF_ERROR(co_await compactor_.Describe(status));
+    co_return status;
   }
 
   Task<absl::StatusOr<wire::AttachReply>> Attach(std::shared_ptr<Connection> connection,
@@ -207,6 +221,7 @@ class Server final : public ActiveServer {
   }
 
   void ForgetMount(MountId mount) {
+    if (std::ranges::count(sessions_.Fenced(), mount) > 0) orphans_.Request();
     grants_.ReturnAll(mount);
     delegations_.ReturnAll(mount);
     locks_.ReleaseAll(mount);
@@ -250,6 +265,10 @@ class Server final : public ActiveServer {
                            return sessions_.Has(writer) || upkeep_writers_.IsLive(writer);
                          }};
   Healer healer_{upkeep_, options_};
+  OrphanSweep orphans_{upkeep_, options_.transport, options_.upkeep.sweep_period,
+                       options_.upkeep.compaction_delay};
+  ExtentMover mover_{upkeep_, options_.geometry, [this] { orphans_.Request(); }};
+  Compactor compactor_{upkeep_, mover_, options_.upkeep.compaction_delay};
 
   Router router_{sessions_};
   std::vector<std::function<Task<absl::Status>()>> loads_;

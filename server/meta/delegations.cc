@@ -129,8 +129,10 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Commit(Caller caller,
   change.Touch(inode, wire::RIGHT_CONTENT);
   change.SendRecalls();
   DeviceSet freed;
-  CO_ASSIGN_OR_RETURN(wire::Content content,
-                      co_await Transact(stores_.FilesOf(inode), CommitFile, mount, request, freed));
+  const auto entry = committing_.emplace(mount, inode);
+  auto committed = co_await Transact(stores_.FilesOf(inode), CommitFile, mount, request, freed);
+  committing_.erase(entry);
+  CO_ASSIGN_OR_RETURN(wire::Content content, std::move(committed));
   dead_shards_.NoteQueued(freed);
   CO_RETURN_IF_ERROR(co_await FinishTruncate(caller, inode, content));
   co_await change.AwaitRecalls();
@@ -193,6 +195,12 @@ Task<absl::StatusOr<std::vector<InodeId>>> Delegations::Reclaim(
     lost.push_back(inode);
   }
   co_return lost;
+}
+
+bool Delegations::MayCommit(MountId mount, InodeId inode) const {
+  const auto held = held_.find(inode);
+  return (held != held_.end() && held->second.mount == mount) || sessions_.IsAbsent(mount) ||
+         committing_.contains({mount, inode});
 }
 
 bool Delegations::Holds(MountId mount, InodeId inode, Epoch epoch) const {

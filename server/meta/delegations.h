@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -32,6 +33,9 @@ class Delegations {
 
   // Applies a holder's commit, and returns the file's content.
   Task<absl::StatusOr<wire::Inode>> Commit(Caller caller, const wire::CommitRequest& request);
+
+  // Whether the mount might yet commit something that it has written to the file by now.
+  bool MayCommit(MountId mount, InodeId inode) const;
 
   // Whether a mount may cache the file's content. If not, the holder is asked to give the file
   // back once it has no use for it.
@@ -70,6 +74,7 @@ class Delegations {
   Grants& grants_;
   DeadShards& dead_shards_;
   absl::flat_hash_map<InodeId, Held> held_;
+  std::multiset<std::pair<MountId, InodeId>> committing_;  // A commit can outlive its delegation.
   absl::flat_hash_map<InodeId, std::shared_ptr<Mutex>> queues_;  // Shared with those who wait.
 };
 

@@ -76,6 +76,7 @@ class Allocator {
   bool MayHaveSurplus() const;
 
   uint64_t used_pages() const { return used_pages_; }
+  uint64_t spare_pages() const { return ready_.pages() + window_pages_; }
 
  private:
   struct Window {

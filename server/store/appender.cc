@@ -204,8 +204,8 @@ Task<absl::Status> Appender::Place(Pending& pending) {
     CO_RETURN_IF_ERROR(CheckPage(append, split.first_page, last_page));
   }
   if (split.body_bytes > 0) {
-    absl::StatusOr<Extents> extents =
-        co_await parts_.space.Allocate(append.shard, split.body_page, split.body_pages());
+    absl::StatusOr<Extents> extents = co_await parts_.space.Allocate(
+        append.shard, split.body_page, split.body_pages(), append.background);
     if (!extents.ok()) {
       growth.no_room = extents.status();
       co_return extents.status();

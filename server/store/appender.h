@@ -35,6 +35,7 @@ struct Append {
   MountId writer{};
   bool patient = false;  // No program waits for it.
   Lifetime lifetime = Lifetime::kLong;
+  bool background = false;  // Upkeep's, which may use the reserve.
 };
 
 // Belongs to one loop.

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "base/task.h"
 #include "base/units.h"
+#include "proto/cluster_map.h"
 #include "proto/ids.h"
 
 namespace redfs::store {
@@ -70,6 +71,9 @@ class Device {
 
   // Makes durable every write that has ended. Blocks, and may be called from any thread.
   virtual absl::Status Flush() = 0;
+
+  // What the pages are taken from, if the device is a file. `spare_bytes` is left at zero.
+  virtual HostDisk host_disk() const { return {}; }
 
   // Puts storage behind the pages, keeping what they hold.
   virtual Task<absl::Status> Provision(Extent extent) = 0;

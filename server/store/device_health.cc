@@ -16,6 +16,7 @@ class DeviceHealth::WatchedDevice final : public Device {
 
   uint64_t capacity_pages() const override { return device_->capacity_pages(); }
   uint64_t backed_pages() const override { return device_->backed_pages(); }
+  HostDisk host_disk() const override { return device_->host_disk(); }
 
   Task<absl::Status> Read(std::span<const DeviceIo> pieces) override {
     const Operation operation(health_);

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <fstream>
 
 #include "absl/container/fixed_array.h"
 #include "base/metrics.h"
@@ -178,11 +179,25 @@ Task<absl::Status> FileDevice::Trim(Extent extent) {
   co_return status;
 }
 
+HostDisk FileDevice::host_disk() const {
+  struct statvfs host{};
+  struct stat info{};
+  if (block_ || fstatvfs(fd_.get(), &host) != 0 || fstat(fd_.get(), &info) != 0) return {};
+  // A file system's device number is unique within one boot of one machine.
+  static const uint64_t kBoot = [] {
+    std::string id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+    return std::hash<std::string>()(id);
+  }();
+  const uint64_t free_bytes = host.f_bavail * host.f_frsize;
+  return {.id = kBoot ^ info.st_dev,
+          .free_bytes = free_bytes - std::min(free_bytes, kHostHeadroomBytes)};
+}
+
 absl::Status FileDevice::Allocate(Extent extent) const {
   const uint64_t bytes = extent.pages * kPageBytes;
-  struct statvfs host{};
-  if (fstatvfs(fd_.get(), &host) != 0) return Error(errno, "grow");
-  if (host.f_bavail * host.f_frsize < bytes + kHostHeadroomBytes) return Error(ENOSPC, "grow");
+  const HostDisk disk = host_disk();
+  if (disk.id != 0 && disk.free_bytes < bytes) return Error(ENOSPC, "grow");
   // Without fallocate, the writes themselves make the file grow.
   if (fallocate(fd_.get(), 0, static_cast<off_t>(extent.first * kPageBytes),
                 static_cast<off_t>(bytes)) != 0 &&

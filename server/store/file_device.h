@@ -25,6 +25,7 @@ class FileDevice final : public Drive {
   Task<absl::Status> Read(std::span<const DeviceIo> pieces) override;
   Task<absl::Status> Write(std::span<const DeviceIo> pieces) override;
   absl::Status Flush() override;
+  HostDisk host_disk() const override;
   Task<absl::Status> Provision(Extent extent) override;
   Task<absl::Status> Trim(Extent extent) override;
 

@@ -26,6 +26,11 @@ Task<absl::Status> Describe(const ShardStore& store, wire::DeviceReport& report)
   report.set_capacity_bytes(store.capacity_bytes());
   report.set_used_bytes(store.used_bytes());
   report.set_shards(store.shards());
+  if (const HostDisk disk = store.host_disk(); disk.id != 0) {
+    report.mutable_host_disk()->set_id(disk.id);
+    report.mutable_host_disk()->set_free_bytes(disk.free_bytes);
+    report.mutable_host_disk()->set_spare_bytes(disk.spare_bytes);
+  }
   report.set_failure(std::string(store.failure().message()));
   co_return absl::OkStatus();
 }

@@ -50,6 +50,7 @@ Task<absl::StatusOr<Reply>> Lane::Append(Request request) {
       .patient = call.patient(),
       .lifetime = wire::Lifetime_IsValid(call.lifetime()) ? static_cast<Lifetime>(call.lifetime())
                                                           : Lifetime::kLong,
+      .background = call.background(),
   });
   CO_RETURN_IF_ERROR(co_await device->Run(std::move(append)));
   co_return Reply{};

@@ -24,6 +24,7 @@ store_server_lib = static_library(
   'store_server.cc',
   'store_thread.cc',
   'upkeep_check.cc',
+  'upkeep_copy.cc',
   'upkeep_rebuild.cc',
   'upkeep_worker.cc',
   'witness_file.cc',

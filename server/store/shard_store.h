@@ -60,6 +60,7 @@ class ShardStore {
   }
   uint64_t capacity_bytes() const { return device_->capacity_pages() * kPageBytes; }
   uint64_t used_bytes() const { return space_.used_bytes(); }
+  HostDisk host_disk() const { return space_.host_disk(); }
   uint64_t shards() const {
     return shards_at_start_ + appender_.created_shards() - deleted_shards_;
   }

@@ -1,13 +1,19 @@
 #include "server/store/space.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/metrics.h"
+#include "proto/space.h"
 #include "server/store/format.h"
 
 namespace redfs::store {
 namespace {
 
 constexpr uint64_t kGrowthPages = 64 * kMiB / kPageBytes;
+
+// Steps shrink as the host fills, so that devices that share it neither hoard nor overdraw it.
+constexpr uint64_t kStepsOfHostRoom = 64;
 
 // Bounds how long one trim holds up the device's other IO.
 constexpr uint64_t kMaxTrimPages = 256 * kMiB / kPageBytes;
@@ -30,14 +36,15 @@ absl::Status Space::MarkUsed(Extent extent) {
   return allocator_.MarkUsed(extent) ? absl::OkStatus() : DamagedIndexError("two shards overlap");
 }
 
-Task<absl::StatusOr<Extents>> Space::Allocate(ShardId shard, uint64_t pages_before,
-                                              uint64_t pages) {
-  absl::Status growth;
-  while (growth.ok() && !allocator_.HasRoom(shard, pages)) {
-    growth = co_await Grow(kGrowthPages);
-    // A host that is nearly full may still have room for a small step.
-    if (!growth.ok()) growth = co_await Grow(Allocator::kLongRunPages);
+Task<absl::StatusOr<Extents>> Space::Allocate(ShardId shard, uint64_t pages_before, uint64_t pages,
+                                              bool may_use_reserve) {
+  const uint64_t capacity_bytes = device_.capacity_pages() * kPageBytes;
+  if (!may_use_reserve &&
+      used_bytes() + (pages * kPageBytes) > capacity_bytes - ReserveBytes(capacity_bytes)) {
+    co_return NoSpaceError("the device is full");
   }
+  absl::Status growth;
+  while (growth.ok() && !allocator_.HasRoom(shard, pages)) growth = co_await Grow(may_use_reserve);
   std::optional<Extents> extents = allocator_.Allocate(shard, pages_before, pages);
   StartTrimming();
   if (!extents) co_return growth;
@@ -50,8 +57,23 @@ void Space::Free(ShardId shard, const Extents& extents) {
   StartTrimming();
 }
 
-Task<absl::Status> Space::Grow(uint64_t pages) {
+HostDisk Space::host_disk() const {
+  HostDisk disk = device_.host_disk();
+  if (disk.id != 0) disk.spare_bytes = allocator_.spare_pages() * kPageBytes;
+  return disk;
+}
+
+Task<absl::Status> Space::Grow(bool may_use_reserve) {
   const Mutex::Guard guard = co_await resizing_.Lock();
+  uint64_t pages = kGrowthPages;
+  if (const HostDisk disk = device_.host_disk(); disk.id != 0) {
+    const uint64_t kept = std::min(disk.free_bytes, may_use_reserve ? 0 : kHostReserveBytes);
+    const uint64_t room = (disk.free_bytes - kept) / kPageBytes;
+    if (room < Allocator::kLongRunPages)
+      co_return NoSpaceError("the disk under the device is full");
+    pages = std::clamp(RoundDown(room / kStepsOfHostRoom, Allocator::kLongRunPages),
+                       Allocator::kLongRunPages, kGrowthPages);
+  }
   const Extent extent = allocator_.TakeBare(pages);
   if (extent.pages == 0) co_return NoSpaceError("the device is full");
   absl::Status status = co_await device_.Provision(extent);

@@ -19,7 +19,8 @@ class Space {
   absl::Status MarkUsed(Extent extent);
 
   // Returns `pages` pages to follow the `pages_before` that the shard has. One call at a time.
-  Task<absl::StatusOr<Extents>> Allocate(ShardId shard, uint64_t pages_before, uint64_t pages);
+  Task<absl::StatusOr<Extents>> Allocate(ShardId shard, uint64_t pages_before, uint64_t pages,
+                                         bool may_use_reserve);
 
   // REQUIRES: no durable record names these pages, and no IO to them is in flight.
   void Free(ShardId shard, const Extents& extents);
@@ -31,9 +32,10 @@ class Space {
   Task<> Stop() { return trimmer_.Stop(); }
 
   uint64_t used_bytes() const { return allocator_.used_pages() * kPageBytes; }
+  HostDisk host_disk() const;
 
  private:
-  Task<absl::Status> Grow(uint64_t pages);
+  Task<absl::Status> Grow(bool may_use_reserve);
   Task<> TrimWhileNeeded();
 
   Device& device_;

@@ -3,6 +3,7 @@
 #include "proto/meta_wire.h"
 #include "proto/upkeep.pb.h"
 #include "server/store/upkeep_check.h"
+#include "server/store/upkeep_copy.h"
 #include "server/store/upkeep_rebuild.h"
 #include "store_client/store_client.h"
 
@@ -36,6 +37,8 @@ Task<absl::StatusOr<Reply>> Run(UpkeepTools tools, Request request) {
       return RunJob(RebuildShards, tools, std::move(request.message));
     case wire::UPKEEP_CHECK:
       return RunJob(CheckShards, tools, std::move(request.message));
+    case wire::UPKEEP_COPY:
+      return RunJob(CopyExtents, tools, std::move(request.message));
     default:
       return Refuse(request.method);
   }
