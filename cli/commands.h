@@ -16,6 +16,7 @@ struct UpCommand {
   std::optional<std::string> size;
   std::optional<std::string> listen;
   std::optional<std::string> transport;
+  std::optional<std::string> metadata;
 
   absl::Status Run() const;
 };

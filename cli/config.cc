@@ -12,6 +12,7 @@
 #include "cli/hosts.h"
 #include "cli/values.h"
 #include "proto/policy.h"
+#include "server/meta/postgres/target.h"
 #include "server/store/locality.h"
 
 namespace redfs {
@@ -79,6 +80,15 @@ absl::Status AddCpus(const std::string& list, std::vector<int>& cpus) {
   ASSIGN_OR_RETURN(const auto more, store::ParseCpuList(absl::StrReplaceAll(list, {{" ", ""}})));
   cpus.insert(cpus.end(), more.begin(), more.end());
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ParseDatabase(const std::string& text, const std::string& file) {
+  ASSIGN_OR_RETURN(const auto target, meta::postgres::Target::Parse(text));
+  const fs::perms others = fs::status(file).permissions() & fs::perms::others_read;
+  if (target.has_password() && others != fs::perms::none) {
+    return BadInput("every user can read this password; run: chmod 600 {}", ShellQuote(file));
+  }
+  return text;
 }
 
 absl::Status AddServers(const std::string& list, std::vector<Address>& servers) {
@@ -155,11 +165,18 @@ absl::StatusOr<ClusterConfig> LoadClusterConfig(const std::string& path) {
 absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path) {
   ServerConfig<MetaOptions> config;
   MetaOptions& options = config.options;
+  const auto parse_database = [&](const std::string& text) { return ParseDatabase(text, path); };
   const auto read_own = [&](ConfigTable& table) {
     table.Read("listen", options.listen, Address::Parse);
     table.Read("data_shards", options.geometry.k, CountIn(1, kMaxDataShards));
     table.Read("parity_shards", options.geometry.m, CountIn(1, kMaxParityShards));
     table.Read("lease", options.lease, ParseDuration);
+    table.Read("term_lease", options.term_lease, ParseDuration);
+    table.Read("database", options.database, parse_database);
+    table.ForEachValue("file_databases", ConfigTable::Need::kOptional, /*allow_list=*/true,
+                       [&](const std::string& text) {
+                         return parse_database(options.file_databases.emplace_back(text)).status();
+                       });
     table.Read("repair_delay", options.upkeep.repair_delay, ParseDelay);
     table.Read("scrub_period", options.upkeep.scrub_period, ParsePeriod);
     table.Read("upkeep_share", options.upkeep.busy_share, ParsePercent);

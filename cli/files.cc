@@ -44,9 +44,10 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
   return text;
 }
 
-absl::Status ReplaceFile(const std::string& path, std::string_view text) {
+absl::Status ReplaceFile(const std::string& path, std::string_view text, mode_t mode) {
   const std::string unfinished = path + kUnfinishedSuffix;
-  ASSIGN_OR_RETURN(const Fd file, OpenFile(unfinished, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW));
+  ASSIGN_OR_RETURN(const Fd file,
+                   OpenFile(unfinished, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, mode));
   RETURN_IF_ERROR(Annotate(WriteAll(file, text), path));
   ASSIGN_OR_RETURN(const Fd folder, OpenFile(path.substr(0, path.rfind('/') + 1) + ".", O_RDONLY));
   if (fsync(file.get()) != 0 || rename(unfinished.c_str(), path.c_str()) != 0 ||

@@ -24,7 +24,7 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
 
 // Atomic and durable. It goes through a file with kUnfinishedSuffix added to its name.
 inline constexpr const char* kUnfinishedSuffix = ".new";
-absl::Status ReplaceFile(const std::string& path, std::string_view text);
+absl::Status ReplaceFile(const std::string& path, std::string_view text, mode_t mode = 0644);
 
 // Takes a POSIX lock, F_RDLCK or F_WRLCK, without waiting. It lasts until the process ends or
 // closes any descriptor of the file.

@@ -191,7 +191,8 @@ absl::Status LocalCluster::Prepare(const LocalServer& server) const {
       return BadInput(
           "the metadata in {0}/state is gone, but {1} still has its state\nPut {0} back, or "
           "bring the latest backup back from the data nodes with: redfs restore {2}\nTo start "
-          "again with no files, delete {2}.",
+          "again with no files, delete {2}. If the metadata is in PostgreSQL, give --metadata "
+          "again.",
           server.directory, node.name, ShellQuote(directory_));
     }
   }

@@ -53,6 +53,7 @@ void AddUp(CommandLine& program) {
   line.AddOption("--listen", "ADDR", &up.listen, "Address to serve on (default 127.0.0.1)");
   line.AddOption("--transport", "tcp|rdma", &up.transport,
                  "For file data (default tcp); rdma needs --listen");
+  line.AddOption("--metadata", "URL", &up.metadata, "A PostgreSQL database, in place of RocksDB");
 }
 
 void AddDown(CommandLine& program) {

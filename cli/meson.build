@@ -32,6 +32,7 @@ cli_lib = static_library(
   'hosts.cc',
   'inspect.cc',
   'local_cluster.cc',
+  'local_database.cc',
   'manual.cc',
   'metrics_endpoint.cc',
   'metrics_text.cc',

@@ -16,6 +16,7 @@
 #include "cli/hosts.h"
 #include "cli/subcommands.h"
 #include "cli/values.h"
+#include "server/meta/postgres/target.h"
 
 namespace redfs {
 namespace {
@@ -146,12 +147,6 @@ absl::StatusOr<Address> OwnAddress(const std::string& text, uint16_t default_por
                   own);
 }
 
-bool HoldsPassword(const std::string& url) {
-  const size_t at = url.find('@');
-  const bool in_user = at != std::string::npos && url.find(':', url.find("//")) < at;
-  return in_user || url.find("password") != std::string::npos;
-}
-
 struct JoinMetaCommand {
   Joining joining = {.state = "/var/lib/redfs/meta", .metrics = "9740"};
   std::optional<std::string> database;
@@ -170,7 +165,9 @@ struct JoinMetaCommand {
   }
 
   absl::Status Run() const {
-    if (database && HoldsPassword(*database)) {
+    const auto target = meta::postgres::Target::Parse(database.value_or(""));
+    if (database) RETURN_IF_ERROR(Annotate(target.status(), "--database"));
+    if (database && target->has_password()) {
       return BadInput(
           "--database: every user can see a command line; keep the password in a "
           "file of mode 0600, and name that with ?passfile=FILE");

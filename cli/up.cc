@@ -15,6 +15,7 @@
 #include "cli/commands.h"
 #include "cli/files.h"
 #include "cli/local_cluster.h"
+#include "cli/local_database.h"
 #include "cli/process.h"
 #include "cli/values.h"
 #include "recovery/meta_link.h"
@@ -218,6 +219,7 @@ absl::Status Contradiction(const LocalCluster& cluster, std::string_view flag,
 }  // namespace
 
 absl::Status UpCommand::Run() const {
+  if (metadata) RETURN_IF_ERROR(AcceptDatabaseArgument(*metadata));
   ASSIGN_OR_RETURN(const LocalShape wanted, WantedShape(*this));
   ASSIGN_OR_RETURN(const std::string host, WantedHost(*this));
   ASSIGN_OR_RETURN(const TransportKind kind, WantedTransport(*this, host));
@@ -249,6 +251,7 @@ absl::Status UpCommand::Run() const {
   ASSIGN_OR_RETURN(const TransportOptions options, cluster.config().LoadTransport());
 
   if (nodes && wanted.nodes > shape.nodes) RETURN_IF_ERROR(cluster.Grow(wanted.nodes));
+  if (metadata) RETURN_IF_ERROR(UseDatabase(cluster, *metadata));
   Starter starter(cluster, options, *loop);
   RETURN_IF_ERROR(starter.Start({cluster.Meta()}));
   RETURN_IF_ERROR(starter.Start(cluster.Nodes()));

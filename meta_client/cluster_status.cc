@@ -1,6 +1,7 @@
 #include "meta_client/cluster_status.h"
 
 #include "proto/meta_wire.h"
+#include "proto/standby.h"
 
 namespace redfs {
 namespace {
@@ -25,9 +26,11 @@ Task<absl::StatusOr<ClusterStatus>> Ask(Transport& transport, const Address& ser
 Task<absl::StatusOr<ClusterStatus>> FetchClusterStatus(Transport& transport,
                                                        std::vector<Address> servers) {
   absl::StatusOr<ClusterStatus> status = absl::InvalidArgumentError("no metadata server was given");
-  for (const Address& server : servers) {
-    status = co_await Ask(transport, server);
+  for (size_t i = 0; i < servers.size(); ++i) {
+    const absl::Status before = status.status();
+    status = co_await Ask(transport, servers[i]);
     if (status.ok()) break;
+    if (i > 0) status = MoreTelling(before, status.status());
   }
   co_return status;
 }

@@ -113,6 +113,12 @@ std::optional<std::pair<InodeId, std::string>> InodeCache::NameOf(InodeId inode)
   return found->second.names.back();
 }
 
+std::optional<DataVersion> InodeCache::VersionOf(InodeId inode) const {
+  const auto found = entries_.find(inode);
+  if (found == entries_.end() || !found->second.content) return std::nullopt;
+  return found->second.content->version;
+}
+
 const std::string* InodeCache::SmallLayout(InodeId inode) const {
   const auto found = entries_.find(inode);
   if (found == entries_.end() || !found->second.content) return nullptr;

@@ -48,6 +48,7 @@ class InodeCache {
   std::optional<std::pair<InodeId, std::string>> NameOf(InodeId inode) const;
   // A serialized wire::Content with the file's whole layout.
   const std::string* SmallLayout(InodeId inode) const;
+  std::optional<DataVersion> VersionOf(InodeId inode) const;
   void DropSmallLayout(InodeId inode);
 
   // Whether this many small files would fill at most half of the budget.

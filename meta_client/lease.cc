@@ -1,12 +1,13 @@
 #include "meta_client/lease.h"
 
 #include <algorithm>
-#include <ctime>
 #include <optional>
 
+#include "base/boot_time.h"
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/random.h"
+#include "proto/standby.h"
 
 namespace redfs::meta_client {
 namespace {
@@ -25,13 +26,6 @@ constexpr Duration kLongestPause = milliseconds(250);
 // A server whose disk has hung still sends keep-alives and renews leases.
 constexpr Duration kLeaveLimit = std::chrono::seconds(3);
 constexpr Duration kShortestAttachLimit = std::chrono::seconds(10);
-
-// Unlike the loop's clock, this one runs on while the machine is suspended.
-Duration BootTime() {
-  timespec now{};
-  clock_gettime(CLOCK_BOOTTIME, &now);
-  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
-}
 
 absl::Status Stopped() { return ErrnoError(EIO, "the mount is stopping"); }
 
@@ -52,7 +46,13 @@ Lease::Lease(MetaClientOptions options, const TransportOptions& transport, Tenan
       mount_(MountId{RandomId()}) {}
 
 Task<absl::Status> Lease::Start() {
-  CO_RETURN_IF_ERROR(co_await AttachToAny());
+  Backoff backoff(kLongestTakeover);
+  absl::Status status = co_await AttachToAny();
+  while (IsStandingBy(status)) {
+    if (!co_await backoff.Pause()) break;
+    status = co_await AttachToAny();
+  }
+  CO_RETURN_IF_ERROR(status);
   tasks_.Spawn(Keep());
   co_return absl::OkStatus();
 }
@@ -68,6 +68,7 @@ Task<> Lease::Stop() {
   }
   Disconnect();
   co_await transport_->Stop();
+  co_await standby_.Stop();
   co_await tasks_.Stop();
   while (calls_ > 0) co_await changed_.Wait();
 }
@@ -123,6 +124,17 @@ Task<absl::StatusOr<std::string>> Lease::SendUntilAnswered(
     if (std::exchange(connection, nullptr) == connection_) Disconnect();
   }
   co_return Stopped();
+}
+
+Task<std::optional<std::string>> Lease::AskStandby(MethodId method,
+                                                   const google::protobuf::MessageLite& request) {
+  if (!attached_ || stopped_) co_return std::nullopt;
+  const Address& active = options_.servers[(next_server_ - 1) % options_.servers.size()];
+  ++calls_;
+  std::optional<std::string> reply =
+      co_await standby_.Ask(active, method, request.SerializeAsString());
+  if (--calls_ == 0 && stopped_) changed_.NotifyAll();
+  co_return reply;
 }
 
 void Lease::Post(MethodId method, const google::protobuf::MessageLite& request) {
@@ -192,21 +204,26 @@ Task<> Lease::Renew() {
 }
 
 Task<absl::Status> Lease::AttachToAny() {
-  absl::Status status = absl::InvalidArgumentError("no metadata server was given");
-  for (const Address& server : options_.servers) {
+  const size_t count = options_.servers.size();
+  absl::Status failure = absl::InvalidArgumentError("no metadata server was given");
+  for (size_t tried = 0; tried < count; ++tried) {
     if (stopped_) co_return Stopped();
+    // After a break, the server that was lost comes last: if it is dead it takes longest to tell.
+    const Address& server = options_.servers[next_server_++ % count];
     const auto connection = co_await transport_->Connect(server, this);
-    status = connection.status();
-    if (!status.ok()) continue;
-    Timer patience;
-    patience.Set(std::max(options_.io_timeout, kShortestAttachLimit),
-                 [&connection] { (*connection)->Close(); });
-    status = co_await AttachOn(*connection);
-    if (status.ok()) break;
-    (*connection)->Close();
-    Disconnect();
+    absl::Status status = connection.status();
+    if (status.ok()) {
+      Timer patience;
+      patience.Set(std::max(options_.io_timeout, kShortestAttachLimit),
+                   [&connection] { (*connection)->Close(); });
+      status = co_await AttachOn(*connection);
+      if (status.ok()) co_return status;
+      (*connection)->Close();
+      Disconnect();
+    }
+    failure = tried == 0 ? status : MoreTelling(failure, status);
   }
-  co_return status;
+  co_return failure;
 }
 
 Task<absl::Status> Lease::AttachOn(std::shared_ptr<Connection> connection) {

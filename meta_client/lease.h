@@ -8,6 +8,7 @@
 
 #include "base/sync.h"
 #include "meta_client/meta_client.h"
+#include "meta_client/standby_calls.h"
 #include "proto/meta.pb.h"
 
 namespace redfs::meta_client {
@@ -40,7 +41,7 @@ class Lease final : private Service {
  public:
   Lease(MetaClientOptions options, const TransportOptions& transport, Tenant& tenant);
 
-  // Tries each server once.
+  // Tries each server once; but if only standbys answer, waits for one of them to take over.
   Task<absl::Status> Start();
   Task<> Stop();
 
@@ -59,6 +60,10 @@ class Lease final : private Service {
     CO_ASSIGN_OR_RETURN(const std::string reply, co_await Exchange(method, request, options));
     co_return ParseMessage<Response>(reply);
   }
+
+  // Empty unless a standby has answered. It promises nothing about how recent its answer is.
+  Task<std::optional<std::string>> AskStandby(MethodId method,
+                                              const google::protobuf::MessageLite& request);
 
   // Sends a request now, if there is a connection, and never again: attaching makes up for it.
   void Post(MethodId method, const google::protobuf::MessageLite& request);
@@ -87,7 +92,9 @@ class Lease final : private Service {
   const MetaClientOptions options_;
   Tenant& tenant_;
   const std::unique_ptr<Transport> transport_;
+  StandbyCalls standby_{*transport_, options_.servers};
   std::shared_ptr<Connection> connection_;  // Set from when the request to attach is sent.
+  size_t next_server_ = 0;
   bool attached_ = false;
   bool stopped_ = false;
   MountId mount_;

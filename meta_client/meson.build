@@ -8,6 +8,7 @@ meta_client_lib = static_library(
   'lease.cc',
   'meta_client.cc',
   'sibling_prefetch.cc',
+  'standby_calls.cc',
   dependencies: [proto_dep, rpc_dep],
 )
 meta_client_dep = declare_dependency(

@@ -222,6 +222,16 @@ class Client final : public MetaClient, private Tenant {
     wire::LayoutRequest request;
     request.set_inode(Raw(inode));
     request.set_offset(offset);
+    if (!fresh && cache_.VersionOf(inode)) {
+      // A standby's answer counts if it is of the version that the lease vouches for.
+      const std::optional<std::string> answer =
+          co_await lease_.AskStandby(wire::META_LAYOUT, request);
+      wire::Content content;
+      if (answer && content.ParseFromString(*answer) && lease_.valid() &&
+          cache_.VersionOf(inode) == DataVersion{content.file().version()}) {
+        co_return FromWire(content);
+      }
+    }
     while (true) {
       const Ticket ticket = cache_.recent().Begin();
       CO_ASSIGN_OR_RETURN(const auto content,

@@ -18,8 +18,11 @@ class Term {
   // any other process's term can begin.
   virtual bool valid() const = 0;
 
-  // Waits until the term is no longer valid. Stop() ends the wait too.
-  virtual Task<> AwaitEnd() = 0;
+  // Whether the stores are known to have lost changes that an earlier term had acknowledged.
+  virtual bool went_back() const { return false; }
+
+  // Waits until the term is no longer valid, and says why. Stop() ends the wait too.
+  virtual Task<absl::Status> AwaitEnd() = 0;
 
   // Fails the transactions that have not finished, and lets another process take over at once.
   // Must be awaited before destruction, and may be repeated.
@@ -37,10 +40,13 @@ class Backend {
 
   // For use between terms: read-only, and each transaction sees all that any server had finished
   // before it began. Null if there is no such thing yet.
-  virtual Stores* shared_stores() = 0;
+  virtual Stores* shared_stores() { return nullptr; }
 
-  // Must be awaited before destruction, once no attempt or transaction is running.
-  virtual Task<> Stop() = 0;
+  // Says that a call has come. An active server that gets none makes way for a standby that does.
+  virtual void NoteCall() {}
+
+  // Cuts short the attempt that is running, and closes the shared stores.
+  virtual void Interrupt() {}
 };
 
 }  // namespace redfs::meta

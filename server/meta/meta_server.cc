@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/metrics.h"
+#include "proto/standby.h"
 #include "server/meta/active_server.h"
 #include "server/meta/namespace_service.h"
 #include "server/meta/open_stores.h"
@@ -12,6 +13,7 @@
 namespace redfs::meta {
 namespace {
 
+Gauge is_active("meta_active");
 Counter terms("meta_terms_total");
 Counter standby_layouts("meta_standby_layouts_total");
 
@@ -37,10 +39,6 @@ absl::Status CheckOptions(const MetaOptions& options) {
   return absl::InvalidArgumentError("a stripe needs a data shard, and a unit of 4 to 64 KiB");
 }
 
-absl::Status StandingBy() {
-  return absl::UnavailableError("this metadata server is a standby, or is starting");
-}
-
 class Server final : public MetaServer, public Service {
  public:
   Server(MetaOptions options, std::unique_ptr<Backend> backend)
@@ -62,12 +60,13 @@ class Server final : public MetaServer, public Service {
     stopping_ = true;
     const std::shared_ptr<Term> term = term_;
     if (term != nullptr) co_await term->Stop();
+    backend_->Interrupt();
     co_await turns_.Stop();
     co_await transport_->Stop();
-    co_await backend_->Stop();
   }
 
   Task<absl::StatusOr<Reply>> Handle(Request request) override {
+    backend_->NoteCall();
     if (!active()) co_return co_await HandleAsStandby(std::move(request));
     const std::shared_ptr<Term> term = term_;
     absl::StatusOr<Reply> reply = co_await active_->Handle(std::move(request));
@@ -93,11 +92,12 @@ class Server final : public MetaServer, public Service {
     absl::Status last;
     while (true) {
       if (term_ != nullptr) {
-        co_await term_->AwaitEnd();
-        if (!stopping_) LogWarning("standing by: this server's term has ended");
+        const absl::Status ending = co_await term_->AwaitEnd();
+        if (!stopping_) LogWarning("standing by: {}", ending);
         co_await StepDown();
       }
-      if (!co_await turns_.Sleep(options_.term_lease / kAttemptsPerTermLease)) co_return;
+      co_await turns_.Sleep(options_.term_lease / kAttemptsPerTermLease);
+      if (stopping_) co_return;
       const absl::Status status = co_await TryToLead();
       if (!status.ok() && status != last && !stopping_) LogError("cannot take over: {}", status);
       last = status;
@@ -117,15 +117,18 @@ class Server final : public MetaServer, public Service {
   Task<absl::Status> StartParts() {
     CO_ASSIGN_OR_RETURN(const auto identity,
                         co_await IdentifyOrFormat(term_->stores(), options_.cluster));
+    if (term_->went_back()) CO_RETURN_IF_ERROR(co_await ForgetRuns(term_->stores()));
     parts_ = ActiveServer::Create(options_, term_->stores(), identity);
     CO_RETURN_IF_ERROR(co_await parts_->Start());
     active_ = parts_.get();
     terms.Add();
+    is_active.Set(1);
     co_return absl::OkStatus();
   }
 
   Task<> StepDown() {
     active_ = nullptr;
+    is_active.Set(0);
     co_await term_->Stop();
     if (parts_ != nullptr) co_await parts_->Stop();
     parts_ = nullptr;

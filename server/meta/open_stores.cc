@@ -4,7 +4,9 @@
 #include "base/sync.h"
 #include "server/meta/keys.h"
 #include "server/meta/name_tree.h"
+#include "server/meta/postgres/backend.h"
 #include "server/meta/rocks_store.h"
+#include "server/meta/state_directory.h"
 
 namespace redfs::meta {
 namespace {
@@ -15,10 +17,7 @@ Task<absl::StatusOr<wire::IdentityRecord>> ReadOrFormat(Transaction& transaction
                                                         ClusterId cluster) {
   CO_ASSIGN_OR_RETURN(const auto stored, co_await transaction.Get(keys::Identity()));
   if (stored) co_return CheckIdentity(*stored, cluster);
-  wire::IdentityRecord identity;
-  identity.set_format(kFormat);
-  identity.set_cluster(Raw(cluster));
-  identity.set_store(RandomId());
+  const wire::IdentityRecord identity = NewIdentity(cluster);
   PutRecord(transaction, keys::Identity(), identity);
   MakeRoot(transaction);
   co_return identity;
@@ -32,8 +31,9 @@ class EmbeddedTerm final : public Term {
   Stores& stores() override { return stores_; }
   bool valid() const override { return valid_; }
 
-  Task<> AwaitEnd() override {
+  Task<absl::Status> AwaitEnd() override {
     while (valid_) co_await ended_.Wait();
+    co_return absl::CancelledError("the server is stopping");
   }
 
   Task<> Stop() override {
@@ -55,8 +55,6 @@ class EmbeddedBackend final : public Backend {
   Task<absl::StatusOr<std::unique_ptr<Term>>> TryBeginTerm() override {
     co_return std::make_unique<EmbeddedTerm>(stores_);
   }
-  Stores* shared_stores() override { return nullptr; }
-  Task<> Stop() override { co_return; }
 
  private:
   const Stores stores_;
@@ -70,27 +68,49 @@ class LoneTerm final : public Term {
 
   Stores& stores() override { return term_->stores(); }
   bool valid() const override { return term_->valid(); }
-  Task<> AwaitEnd() override { return term_->AwaitEnd(); }
-
-  Task<> Stop() override {
-    co_await term_->Stop();
-    co_await backend_->Stop();
-  }
+  Task<absl::Status> AwaitEnd() override { return term_->AwaitEnd(); }
+  Task<> Stop() override { return term_->Stop(); }
 
  private:
   const std::unique_ptr<Backend> backend_;
   const std::unique_ptr<Term> term_;
 };
 
-absl::StatusOr<std::unique_ptr<KvStore>> OpenEmbeddedStore(const MetaOptions& options) {
+absl::StatusOr<std::unique_ptr<KvStore>> OpenEmbeddedStore(const MetaOptions& options,
+                                                           bool replacing) {
   if (options.open_store) return options.open_store();
-  const std::string directory = options.state_directory + "/db";
-  ASSIGN_OR_RETURN(const auto peeked, PeekRocksStore(directory, keys::Identity()));
+  const StateDirectory state(options.state_directory);
+  if (state.UsesDatabase() && !replacing) {
+    return absl::FailedPreconditionError(
+        "this server's metadata is in PostgreSQL; put `database` back in its configuration, or "
+        "move "
+        "the metadata with `redfs backup` and `redfs restore`");
+  }
+  ASSIGN_OR_RETURN(const auto peeked, PeekRocksStore(state.embedded_store(), keys::Identity()));
   if (peeked) RETURN_IF_ERROR(CheckIdentity(*peeked, options.cluster).status());
-  return OpenRocksStore(directory, options.memory_bytes / 8 * 7);
+  if (!peeked) RETURN_IF_ERROR(state.SetUsesDatabase(false));
+  return OpenRocksStore(state.embedded_store(), options.memory_bytes / 8 * 7);
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> Open(const MetaOptions& options, bool replacing) {
+  if (!options.database.empty()) return postgres::OpenBackend(options, replacing);
+  if (!options.file_databases.empty()) {
+    return absl::InvalidArgumentError("`file_databases` needs a `database` for the names");
+  }
+  auto store = OpenEmbeddedStore(options, replacing);
+  RETURN_IF_ERROR(Annotate(store.status(), options.state_directory));
+  return std::make_unique<EmbeddedBackend>(*std::move(store));
 }
 
 }  // namespace
+
+wire::IdentityRecord NewIdentity(ClusterId cluster) {
+  wire::IdentityRecord identity;
+  identity.set_format(kFormat);
+  identity.set_cluster(Raw(cluster));
+  identity.set_store(RandomId());
+  return identity;
+}
 
 absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, ClusterId cluster) {
   ASSIGN_OR_RETURN(auto identity, ParseRecord<wire::IdentityRecord>(stored));
@@ -108,13 +128,11 @@ absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, Cl
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const MetaOptions& options) {
-  auto store = OpenEmbeddedStore(options);
-  RETURN_IF_ERROR(Annotate(store.status(), options.state_directory));
-  return std::make_unique<EmbeddedBackend>(*std::move(store));
+  return Open(options, /*replacing=*/false);
 }
 
 Task<absl::StatusOr<std::unique_ptr<Term>>> OpenStoresAlone(MetaOptions options) {
-  CO_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenBackend(options));
+  CO_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, Open(options, /*replacing=*/true));
   // A server that has died leaves a term that has yet to run out.
   Backoff backoff(options.term_lease + std::chrono::seconds(1));
   auto term = co_await backend->TryBeginTerm();
@@ -125,13 +143,19 @@ Task<absl::StatusOr<std::unique_ptr<Term>>> OpenStoresAlone(MetaOptions options)
       term = absl::FailedPreconditionError("a metadata server is active; stop them all first");
     }
   }
-  if (term.ok()) co_return std::make_unique<LoneTerm>(std::move(backend), *std::move(term));
-  co_await backend->Stop();
-  co_return term.status();
+  CO_RETURN_IF_ERROR(term.status());
+  co_return std::make_unique<LoneTerm>(std::move(backend), *std::move(term));
 }
 
 Task<absl::StatusOr<wire::IdentityRecord>> IdentifyOrFormat(Stores& stores, ClusterId cluster) {
   co_return co_await Transact(stores.names(), ReadOrFormat, cluster);
+}
+
+Task<absl::Status> ForgetRuns(Stores& stores) {
+  CO_ASSIGN_OR_RETURN(auto runs, co_await ScanOnce(stores.names(), keys::AllRuns(), SIZE_MAX));
+  std::vector<std::string> deletes;
+  for (KeyValue& run : runs) deletes.push_back(std::move(run.key));
+  co_return co_await DeleteOnce(stores.names(), std::move(deletes));
 }
 
 }  // namespace redfs::meta

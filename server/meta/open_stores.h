@@ -9,6 +9,8 @@
 
 namespace redfs::meta {
 
+wire::IdentityRecord NewIdentity(ClusterId cluster);
+
 // Parses an IdentityRecord, and refuses another format or cluster.
 absl::StatusOr<wire::IdentityRecord> CheckIdentity(const std::string& stored, ClusterId cluster);
 
@@ -20,5 +22,9 @@ Task<absl::StatusOr<std::unique_ptr<Term>>> OpenStoresAlone(MetaOptions options)
 
 // Checks the identity, or gives empty stores a new one and a root directory.
 Task<absl::StatusOr<wire::IdentityRecord>> IdentifyOrFormat(Stores& stores, ClusterId cluster);
+
+// For stores that have lost changes: the guard then shuts out every mount from before, and holds
+// deletions back.
+Task<absl::Status> ForgetRuns(Stores& stores);
 
 }  // namespace redfs::meta

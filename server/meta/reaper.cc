@@ -80,7 +80,7 @@ Task<> Reaper::Reap(std::vector<InodeId> inodes) {
   const absl::Status erased = co_await Erase(unused);
   for (const InodeId inode : unused) grants_.SetDoomed(inode, false);
   in_hand_ = 0;
-  if (erased.ok() || sessions_.stopping()) co_return;
+  if (erased.ok() || absl::IsUnavailable(erased) || sessions_.stopping()) co_return;
   LogError("{} unlinked files stay queued until the next start: {}", unused.size(), erased);
 }
 

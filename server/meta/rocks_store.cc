@@ -10,15 +10,12 @@
 #include "base/check.h"
 #include "base/directories.h"
 #include "base/log.h"
-#include "base/metrics.h"
 #include "base/threads.h"
+#include "server/meta/store_metrics.h"
 #include "server/rocks/database.h"
 
 namespace redfs::meta {
 namespace {
-
-Counter syncs("meta_syncs_total");
-Counter writes("meta_write_transactions_total");
 
 constexpr std::string_view kSubject = "the metadata store";
 constexpr std::string_view kRedundancy = "one copy, in RocksDB on the metadata server's disk";
@@ -99,7 +96,7 @@ class GroupCommit {
     while (!waiting_.empty()) {
       syncing_.swap(waiting_);
       ++started_;
-      syncs.Add();
+      store_syncs.Add();
       co_await thread_.Run(sync);
       if (!result.ok() && failure_.ok()) {
         failure_ = FromRocks(result);
@@ -219,7 +216,7 @@ class RocksTransaction final : public Transaction {
     CO_RETURN_IF_ERROR(commits_.failure());
     if (apply && !written_.empty()) {
       CO_RETURN_IF_ERROR(FromRocks(db_.Write(rocksdb::WriteOptions(), &batch_)));
-      writes.Add();
+      store_writes.Add();
       needed_ = commits_.Add(std::move(written_));
     }
     co_return co_await commits_.Await(needed_);

@@ -70,7 +70,7 @@ TEST_CASE("a block's extents are stored as documented") {
         Digits("0a0b 090100000000000000 1002  1208 05030007 02040000"));
 }
 
-TEST_CASE("a newer format, or another cluster's store, is refused untouched") {
+TEST_CASE("a newer format, or another cluster's store, is refused untouched", "[rocksdb]") {
   Rig rig;
   MakeFile(rig.Mount(), kRootInode, "f");
   std::string reason;
@@ -116,9 +116,14 @@ TEST_CASE("a deleted file and a mount that has left leave no key behind") {
   });
 
   std::vector<std::string> found;
-  for (const auto& pair : Must(Await(meta::ScanOnce(*OpenStoreOf(rig), {"", "\xff"}, 100)))) {
-    found.push_back(pair.key);
+  rig.StopServer();
+  const OpenedStores stores(rig.options());
+  for (meta::KvStore* const store : stores->all()) {
+    for (const auto& pair : Must(Await(meta::ScanOnce(*store, {"", "\xff"}, 100)))) {
+      found.push_back(pair.key);
+    }
   }
+  std::ranges::sort(found);
   const GroupId group{1, 0};
   CHECK(found == std::vector{keys::GroupOnDevice(DeviceId{1}, kept, group),
                              keys::GroupOnDevice(DeviceId{2}, kept, group),
@@ -128,7 +133,7 @@ TEST_CASE("a deleted file and a mount that has left leave no key behind") {
                              keys::Inode(kept), keys::Totals(), keys::Identity()});
 }
 
-TEST_CASE("recovery from a power cut keeps a prefix of the transactions") {
+TEST_CASE("recovery from a power cut keeps a prefix of the transactions", "[rocksdb]") {
   constexpr size_t kRecordBytes = 16 * kKiB;  // Two fill a block of RocksDB's log.
   constexpr size_t kRecordOverhead = 24;
   const TempDirectory directory;
@@ -159,7 +164,7 @@ TEST_CASE("recovery from a power cut keeps a prefix of the transactions") {
   }
 }
 
-TEST_CASE("a read waits for the sync of what it has seen, and for no other") {
+TEST_CASE("a read waits for the sync of what it has seen, and for no other", "[rocksdb]") {
   const TempDirectory directory;
   TestLoop();
   const auto store = Must(meta::OpenRocksStore(directory.path(), 32 * kMiB));

@@ -309,7 +309,8 @@ TEST_CASE("an unlinked file that is open outlives a pause, whoever else comes an
   CHECK(rig.Connect().Attach(kRawMount, 2, ClaimOf(file)).lost_delegations().empty());
 }
 
-TEST_CASE("metadata that has gone back to a copy does not keep a mount asking for ever") {
+TEST_CASE("metadata that has gone back to a copy does not keep a mount asking for ever",
+          "[rocksdb]") {
   const TempDirectory copy;
   Rig rig;
   MetaClient& mount = rig.Mount();
@@ -358,6 +359,8 @@ TEST_CASE("a mount does not take an empty store for the one that it knew") {
   Rig rig;
   MetaClient& mount = rig.Mount({.io_timeout = std::chrono::seconds(1)});
   rig.options().state_directory = empty.path();
+  rig.options().database.clear();
+  rig.options().file_databases.clear();
   rig.Restart();
   const absl::Status status = Await(mount.Lookup(kRootInode, "f")).status();
   CHECK(ErrnoOf(status) == EIO);

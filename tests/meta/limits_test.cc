@@ -2,7 +2,6 @@
 #include "base/metrics.h"
 #include "proto/meta_wire.h"
 #include "server/meta/file_table.h"
-#include "server/meta/rocks_store.h"
 #include "tests/meta/rig.h"
 
 namespace redfs::testing {
@@ -144,8 +143,8 @@ TEST_CASE("a large truncate is made in steps") {
     request.set_epoch(Raw(kFirstEpoch));
     meta::DeviceSet freed;
     {
-      const auto store =
-          Must(meta::OpenRocksStore(rig.options().state_directory + "/db", 32 * kMiB));
+      const OpenedStores stores(rig.options());
+      meta::KvStore* const store = &stores->FilesOf(file);
       const auto first =
           Await(meta::Transact(*store, meta::CommitFile, MountId{1}, request, freed));
       REQUIRE(Must(first).file().extent_bytes() > 5);

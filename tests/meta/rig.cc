@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/random.h"
+#include "tests/meta/databases.h"
 
 namespace redfs::testing {
 
@@ -22,6 +23,10 @@ Rig::Rig(Duration lease)
                .lease = lease,
                .memory_bytes = 64 * kMiB} {
   TestLoop();
+  if (HasPostgres()) {
+    options_.database = NewDatabase();
+    options_.file_databases = {NewDatabase(), NewDatabase()};
+  }
   transport_ = Transport::Tcp(options_.transport, nullptr);
   StartServer();
 }
@@ -48,12 +53,12 @@ void Rig::Restart() {
 }
 
 MetaClient& Rig::Mount(MetaClientOptions options) {
-  options.servers = {options_.listen};
+  if (options.servers.empty()) options.servers = {options_.listen};
   return *clients_.emplace_back(Must(Await(MetaClient::Start(options, options_.transport))));
 }
 
-RawPeer Rig::Connect(Service* recalls) {
-  return RawPeer(Must(Await(transport_->Connect(options_.listen, recalls))));
+RawPeer Rig::Connect(Service* recalls, const std::optional<Address>& server) {
+  return RawPeer(Must(Await(transport_->Connect(server.value_or(options_.listen), recalls))));
 }
 
 ClusterStatus Rig::Status() {

@@ -1,4 +1,5 @@
-// A real metadata server and its clients, all on the test's loop.
+// A real metadata server and its clients, all on the test's loop. Under tests/mount/postgres.py the
+// metadata is in three PostgreSQL databases, and tests tagged [rocksdb] are to be left out.
 #pragma once
 
 #include <sys/stat.h>
@@ -12,7 +13,7 @@
 #include "meta_client/cluster_status.h"
 #include "meta_client/meta_client.h"
 #include "proto/meta.pb.h"
-#include "server/meta/meta_server.h"
+#include "server/meta/open_stores.h"
 #include "tests/support/support.h"
 
 namespace redfs::testing {
@@ -41,6 +42,20 @@ class RawPeer {
   std::shared_ptr<Connection> connection_;
 };
 
+// The stores of a server that has stopped.
+class OpenedStores {
+ public:
+  explicit OpenedStores(const MetaOptions& options)
+      : term_(Must(Await(meta::OpenStoresAlone(options)))) {}
+  ~OpenedStores() { Await(term_->Stop()); }
+
+  meta::Stores& operator*() const { return term_->stores(); }
+  meta::Stores* operator->() const { return &term_->stores(); }
+
+ private:
+  std::unique_ptr<meta::Term> term_;
+};
+
 class Rig {
  public:
   explicit Rig(Duration lease = std::chrono::seconds(10));
@@ -50,11 +65,13 @@ class Rig {
   void StopServer();
   void Restart();
 
+  // Of this rig's server, unless the options name others.
   MetaClient& Mount(MetaClientOptions options = {});
-  RawPeer Connect(Service* recalls = nullptr);
+  RawPeer Connect(Service* recalls = nullptr, const std::optional<Address>& server = {});
   ClusterStatus Status();
 
   MetaOptions& options() { return options_; }
+  MetaServer& server() { return *server_; }
 
  private:
   TempDirectory directory_;

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from cluster import REDFS, Cluster, destroy
+from postgres import Postgres
 
 TIME_LIMIT_SECONDS = 300
 FULL_TIME_LIMIT_SECONDS = 3600
@@ -126,6 +127,13 @@ def scratch(pytestconfig):
     path = pytestconfig.stash[RUN].new_directory()
     yield path
     destroy(path)
+
+
+@pytest.fixture(scope="session")
+def postgres(pytestconfig):
+    """One PostgreSQL server for all tests, which must leave it running."""
+    with contextlib.closing(Postgres(pytestconfig.stash[RUN].scratch)) as server:
+        yield server
 
 
 @contextlib.contextmanager
