@@ -50,6 +50,7 @@ cli_lib = static_library(
   'upkeep.cc',
   'upkeep_report.cc',
   'values.cc',
+  'weak_points.cc',
   dependencies: cli_deps,
 )
 cli_dep = declare_dependency(link_with: cli_lib, dependencies: cli_deps)

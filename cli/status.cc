@@ -10,6 +10,7 @@
 #include "cli/json.h"
 #include "cli/upkeep_report.h"
 #include "cli/values.h"
+#include "cli/weak_points.h"
 
 namespace redfs {
 namespace {
@@ -61,10 +62,7 @@ Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
         fmt::format("With {} failure domains up, new data is stored as {}+{}.", domains_up.size(),
                     domains_up.size() - geometry.m, geometry.m));
   }
-  if (config.local) {
-    summary.notes.emplace_back(
-        "The nodes share one machine and its disk: losing that disk loses all files.");
-  }
+  summary.notes = FindWeakPoints(config, status);
   return summary;
 }
 

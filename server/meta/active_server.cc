@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/log.h"
+#include "base/metrics.h"
 #include "proto/meta_wire.h"
 #include "server/meta/backups.h"
 #include "server/meta/compactor.h"
@@ -19,6 +20,8 @@
 
 namespace redfs::meta {
 namespace {
+
+Histogram request_latency("meta_request_seconds");
 
 constexpr Duration kSweepPeriod = std::chrono::seconds(1);
 
@@ -91,6 +94,8 @@ class Server final : public ActiveServer {
     if (!request.connection->closed()) {
       connections_.try_emplace(request.connection.get(), request.connection);
     }
+    std::optional<Histogram::Timer> timer;
+    if (request.method != wire::META_SET_LOCK) timer.emplace(request_latency);  // Locks may wait.
     ++requests_;
     const bool changes = request.method == wire::META_CHANGE || request.method == wire::META_COMMIT;
     absl::StatusOr<Reply> reply = co_await router_.Route(std::move(request));

@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "base/metrics.h"
+#include "server/store/disks.h"
 
 namespace redfs::store {
 namespace {
@@ -39,6 +40,9 @@ Task<absl::Status> Describe(const ShardStore& store, wire::DeviceReport& report)
 
 void Heartbeat::Start(std::vector<Address> addresses, Service& upkeep) {
   upkeep_ = &upkeep;
+  for (const DeviceOptions& device : options_.devices) {
+    std::ranges::copy(DisksUnder(device.path), std::back_inserter(disks_));
+  }
   addresses_ = std::move(addresses);
   for (Address& address : addresses_) {
     if (address.host != "0.0.0.0" && address.host != "::") continue;  // Nobody can connect to that.
@@ -115,6 +119,7 @@ Task<wire::Heartbeat> Heartbeat::Report() {
   report.set_node(options_.name);
   report.set_address(addresses_.front().ToString());
   for (const std::string& host : options_.transport.rdma_hosts) report.add_rdma_addresses(host);
+  for (const std::string& disk : disks_) report.add_disks(disk);
   report.set_failure_domain(options_.failure_domain);
   witness_.AddTo(report);
   report.set_foreground_bytes(foreground_.Take());

@@ -44,6 +44,7 @@ class Heartbeat {
   Transport& transport_;
   const HostedDevices& devices_;
   std::vector<Address> addresses_;
+  std::vector<std::string> disks_;
   Service* upkeep_ = nullptr;
   ForegroundMeter foreground_;
   std::shared_ptr<Connection> connection_;

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "base/metrics.h"
 #include "proto/shard_list.pb.h"
 #include "proto/store.pb.h"
 
 namespace redfs::store {
 namespace {
+
+Histogram append_latency("store_append_seconds");
+Histogram read_latency("store_read_seconds");
 
 Task<absl::StatusOr<Reply>> RefuseMethod(MethodId method) {
   co_return absl::UnimplementedError(fmt::format(
@@ -34,6 +38,7 @@ Task<absl::StatusOr<Reply>> Lane::Handle(Request request) {
 }
 
 Task<absl::StatusOr<Reply>> Lane::Append(Request request) {
+  const Histogram::Timer timer(append_latency);
   CO_ASSIGN_OR_RETURN(const auto call, ParseMessage<wire::AppendRequest>(request.message));
   CO_ASSIGN_OR_RETURN(const HostedDevice* const device, Find(DeviceId{call.device()}));
   if (node_.fenced.Contains(MountId{call.writer()})) {
@@ -57,6 +62,7 @@ Task<absl::StatusOr<Reply>> Lane::Append(Request request) {
 }
 
 Task<absl::StatusOr<Reply>> Lane::Read(std::string message) {
+  const Histogram::Timer timer(read_latency);
   CO_ASSIGN_OR_RETURN(const auto call, ParseMessage<wire::ReadRequest>(message));
   CO_ASSIGN_OR_RETURN(const HostedDevice* const device, Find(DeviceId{call.device()}));
   if (call.offset() % kPageBytes != 0 || call.length() % kPageBytes != 0 || call.length() == 0 ||

@@ -7,6 +7,7 @@ store_server_lib = static_library(
   'deferred_pages.cc',
   'device.cc',
   'device_health.cc',
+  'disks.cc',
   'drive.cc',
   'file_device.cc',
   'format.cc',
