@@ -17,7 +17,7 @@ from benchmark_common import (MIB, Cluster, Figures, build_python_package, new_c
                               shell_function)
 
 # What is done to which servers, and for how many seconds.
-FAULTS = {
+FAULTS: dict[str, tuple[int, list[str], float]] = {
     "none": (signal.SIGCONT, [], 2),
     "one node killed": (signal.SIGKILL, ["node1"], 1),
     "two nodes killed": (signal.SIGKILL, ["node2", "node3"], 1),

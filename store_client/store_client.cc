@@ -131,7 +131,7 @@ Task<> StoreClient::LookForMoreDevices() {
   co_await nodes_.Refresh();
   const std::vector<DeviceInfo> devices = nodes_.map().devices;
   for (const DeviceInfo& device : devices) {
-    if (device.up) co_await nodes_.AwaitProbe(device.id);
+    if (device.up && !late_appends_.IsSlow(device.id)) co_await nodes_.AwaitProbe(device.id);
   }
 }
 
@@ -252,8 +252,11 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
   if (status.ok()) co_return status;
 
   bad_reads_.Note(location, read.offset, read.length);
-  // A shard that is not found has most often been deleted, and the reader's layout is old.
-  if (!absl::IsNotFound(status)) {
+  // A shard that is not found has most often been deleted, and the reader's layout is old. If its
+  // device has gone instead, the map will say so, and later reads will not ask.
+  if (absl::IsNotFound(status)) {
+    nodes_.RefreshIfOlder(kMapLifetime);
+  } else {
     damaged_reads.Add();
     if (damage_log_.Allow()) {
       LogWarning("cannot read {} at {}: {}", Describe(location), read.offset, status);

@@ -171,6 +171,7 @@ class Editor(Worker):
 
     NAMES = "abcde"
     MAX_BYTES = 2 * MIB
+    WEIGHTS = {"append": 5, "overwrite": 4, "sync": 4, "truncate": 1, "rename": 1, "read": 2}
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -210,8 +211,7 @@ class Editor(Worker):
     def edit(self, folder, name, file):
         """Makes one call, and returns the file's name after it."""
         contents = self.files[name]
-        (action,) = self.random.choices(["append", "overwrite", "sync", "truncate", "rename", "read"],
-                                        [5, 4, 4, 1, 1, 2])
+        (action,) = self.random.choices(list(self.WEIGHTS), self.WEIGHTS.values())
         if action == "truncate" or len(contents) > self.MAX_BYTES:
             size = self.random.randint(0, min(len(contents) + 10 * KIB, self.MAX_BYTES))
             with self.acknowledged(self.files | {name: contents[:size].ljust(size, b"\0")}):

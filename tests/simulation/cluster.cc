@@ -72,6 +72,7 @@ void Cluster::StartServers() {
                       .transport = network_.OptionsFor(kMeta),
                       .geometry = {.unit = shape_.unit},
                       .lease = std::chrono::seconds(2)};
+  options.upkeep.compaction_delay = std::chrono::milliseconds(500);
   options.open_store = [this] { return metadata_disk_.Open(); };
   meta_ = Must(Await(MetaServer::Start(std::move(options))));
   for (size_t node = 0; node < size(); ++node) StartNode(node);
