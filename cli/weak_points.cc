@@ -45,12 +45,16 @@ void AddSharedHardware(const ClusterConfig& config, const ClusterMap& map,
 
 }  // namespace
 
+bool HasOneMetadataCopy(const ClusterStatus& status) {
+  return status.metadata_redundancy.find("one copy") != std::string::npos;
+}
+
 std::vector<std::string> FindWeakPoints(const ClusterConfig& config, const ClusterStatus& status) {
   std::vector<std::string> notes;
   AddSharedHardware(config, status.map, notes);
-  if (status.metadata_redundancy.find("one copy") != std::string::npos) {
+  if (HasOneMetadataCopy(status)) {
     notes.emplace_back(
-        "The metadata has one copy: losing its disk loses every change since the last backup.");
+        "The metadata has one copy: losing its disk loses what no backup or standby has.");
   } else if (config.id && config.metadata_servers.size() == 1) {
     notes.emplace_back("There is one metadata server: while it is down, every mount waits.");
   }

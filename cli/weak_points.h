@@ -9,6 +9,8 @@
 
 namespace redfs {
 
+bool HasOneMetadataCopy(const ClusterStatus& status);
+
 // A sentence for each.
 std::vector<std::string> FindWeakPoints(const ClusterConfig& config, const ClusterStatus& status);
 

@@ -38,7 +38,44 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} failure domains are down. Until they are repaired, one more loses data."
+          summary: "{{ $value }} failure domains are down. Until repair ends, one more loses data."
+      - alert: RedfsDataUnreadable
+        expr: redfs_cluster_unreadable_groups > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Some data cannot be read until nodes come back. redfs fsck names the files.
+      - alert: RedfsRepairStuck
+        expr: redfs_cluster_stuck_groups > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some data cannot be repaired or moved; redfs status says why.
+      - alert: RedfsDegradedForLong
+        expr: redfs_cluster_degraded_groups > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: Some data has lacked its full protection for six hours.
+      - alert: RedfsDeletionsHeld
+        expr: redfs_cluster_deletions_held == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The metadata may be old or foreign. Nothing is repaired or freed until redfs confirm.
+      - alert: RedfsBackupFailing
+        expr: redfs_cluster_backup_failed == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The metadata is not being backed up; redfs status says why.
+      - alert: RedfsMetadataLostItsStandby
+        expr: >-
+          max(redfs_cluster_metadata_has_one_copy) == 1
+          and min(min_over_time(redfs_cluster_metadata_has_one_copy[7d])) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: PostgreSQL has no synchronous standby, so the metadata has one copy.
       - alert: RedfsCannotWrite
         expr: redfs_cluster_failure_domains_up <= redfs_cluster_parity_shards
         for: 1m

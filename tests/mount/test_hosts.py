@@ -64,7 +64,7 @@ def test_join_leaves_nothing_of_bad_input(config, scratch):
     assert "does not exist" in refusal(*join, "/dev/no-such-disk", "--size=1G")
     assert "twice" in refusal(*join, disk, f"{scratch}/./disk", "--size=1G")
     assert "--metrics" in refusal(*join, disk, "--size=1G", "--metrics=a:b")
-    assert "class" in refusal(*join, disk, "--size=1G", "--class=")
+    assert "class" in refusal(*join, disk, "--size=1G", "--class", "")
     assert "redfs init" in refusal("join", "meta", scratch)
     assert sorted(path.name for path in scratch.rglob("*")) == [
         "cluster.key", "cluster.toml", "etc"]

@@ -55,7 +55,7 @@ def test_the_manual_has_every_subcommand_and_option():
 def test_completion(line, words):
     script = redfs("generate", "completion").stdout + f"""
         COMP_WORDS=({line}) COMP_CWORD={len(shlex.split(line)) - 1}
-        _redfs && echo "${{COMPREPLY[@]}}" """
+        _redfs; echo "${{COMPREPLY[@]}}" """
     assert run("bash", "-c", script).stdout.split() == words
 
 

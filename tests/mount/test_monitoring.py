@@ -48,7 +48,8 @@ def fetch(port, path, method="GET"):
 def samples(port):
     status, text = fetch(port, "/metrics")
     assert status == 200
-    pairs = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
+    pairs = [line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#")]
+    assert len(dict(pairs)) == len(pairs), "a series is there twice"
     return {series: float(value) for series, value in pairs}
 
 
@@ -94,8 +95,12 @@ def test_the_endpoint_serves_nothing_else_and_drops_bad_requests(shared_cluster)
 
 def test_health_and_device_metrics_follow_faults(make_cluster):
     cluster = make_cluster(nodes=3)
-    meta, *others = ports_of(cluster.mount())
+    mount = cluster.mount()
+    meta, *others = ports_of(mount)
+    (mount / "file").write_bytes(data(MIB))
+    assert samples(meta)["redfs_cluster_degraded_groups"] == 0
     cluster.kill("node2")
+    wait_until(lambda: samples(meta)["redfs_cluster_degraded_groups"] > 0, "a degraded group")
     wait_until(lambda: any(value == 0 for series, value in samples(meta).items()
                            if re.match(r'redfs_device_up.*node="node2"', series)), "node2 down")
     cluster.kill("meta")
