@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "server/store/index.h"
+#include "server/store/nvme_format.h"
 #include "tests/support/support.h"
 
 namespace redfs::store {
@@ -46,6 +47,32 @@ TEST_CASE("index keys and values have their golden bytes") {
   CHECK(absl::IsDataLoss(ShardRecord::Decode(record.Encode() + "x").status()));
   record.length = 0x2000;
   CHECK(absl::IsDataLoss(ShardRecord::Decode(record.Encode()).status()));
+}
+
+TEST_CASE("a deferred page's owner has its golden bytes") {
+  const PageOwner owner{{0x0102030405060708, 9}, 0x1234, Lifetime::kHours};
+  std::string value = EncodeDeferredPage(std::string(kPageBytes, 'x'), owner);
+  CHECK(Hex(value.substr(kPageBytes - 1)) == "78010203040506070800000000000000090000123402");
+  CHECK(EncodeDeferredPage(value.substr(0, kPageBytes), Must(DecodeDeferredOwner(value))) == value);
+  CHECK(absl::IsDataLoss(DecodeDeferredOwner(value.substr(1)).status()));
+  value.back() = kLifetimes;
+  CHECK(absl::IsDataLoss(DecodeDeferredOwner(value).status()));
+}
+
+TEST_CASE("an NVMe page's metadata has its golden bytes, and names its owner") {
+  const PageOwner owner{{0x0102030405060708, 9}, 3};
+  const std::string tag = "010203040506070800000000000000090000000000000003";
+  // Zeros in front leave the CRC alone, so this has CRC-16/T10-DIF's published check value.
+  const std::string page = std::string(kPageBytes - 9, '\0') + "123456789";
+  const NvmeFormat format{.metadata_bytes = 64,
+                          .guard = NvmeFormat::Guard::kCrc16,
+                          .guard_first = true};
+  std::string metadata(64, '?');
+  format.Describe(0x1234, page, owner, metadata);
+  CHECK(Hex(metadata) == "d0db000000001234" + tag + std::string(64, '0'));
+  CHECK(format.Matches(metadata, owner));
+  CHECK_FALSE(format.Matches(metadata, owner.After(1)));
+  CHECK_FALSE(format.Matches(metadata, {{owner.shard.origin, 10}, owner.page}));
 }
 
 TEST_CASE("RocksDB recovers every commit from a log that ends in zeros") {

@@ -27,8 +27,13 @@ ShardStoreOptions BusyOptions(uint64_t seed) {
           .trim_period = std::chrono::milliseconds(seed % 4 == 3 ? 0 : 2)};
 }
 
+struct Coverage {
+  std::set<Step> cuts;
+  uint64_t reused_pages = 0;
+};
+
 // Cuts the power of one machine again and again, sometimes during the replay that follows a cut.
-absl::Status SurvivePowerCuts(uint64_t seed, bool skip_flushes, std::set<Step>& cuts) {
+absl::Status SurvivePowerCuts(uint64_t seed, bool skip_flushes, Coverage& coverage) {
   constexpr int kCuts = 12;
   constexpr uint64_t kMaxSteps = 120;
   std::mt19937_64 random(seed);
@@ -48,8 +53,9 @@ absl::Status SurvivePowerCuts(uint64_t seed, bool skip_flushes, std::set<Step>& 
     }
     Await(store->Stop());
     if (!absl::IsAborted(status)) RETURN_IF_ERROR(status);
-    if (const std::optional<Step> step = machine.Restart()) cuts.insert(*step);
+    if (const std::optional<Step> step = machine.Restart()) coverage.cuts.insert(*step);
   }
+  coverage.reused_pages += machine.rewritten_pages;
   return absl::OkStatus();
 }
 
@@ -91,16 +97,39 @@ TEST_CASE("a file device gives deleted space back to its host") {
   Await(store->Stop());
 }
 
+TEST_CASE("a file device uses registered memory, and other memory beside it") {
+  const testing::TempDirectory directory;
+  const auto device = Must(FileDevice::Open(directory.path() + "/device", kGiB));
+  const Buffer memory = AllocatePages(4);
+  const std::string contents = testing::RandomBytes(memory.size(), 1);
+  contents.copy(memory.data(), memory.size());
+  const DeviceIo whole{kFirstDataPage, memory.span()};
+  const uint64_t before = Counter::ValueOf("store_registered_operations_total");
+  Must(testing::TestLoop().RegisterMemory(whole.Part(1, 2).bytes));
+  // Before the region, in it, and across its end.
+  const std::array pieces = {whole.Part(2, 2), whole.Part(1, 1), whole.Part(0, 1)};
+  absl::Status status = Await(device->Write(pieces));
+  std::ranges::fill(memory.span(), 0);
+  status.Update(Await(device->Read(pieces)));
+  testing::TestLoop().UnregisterMemory();
+  Must(status);
+  CHECK((memory.view() == contents));
+  CHECK(Counter::ValueOf("store_registered_operations_total") == before + 2);
+}
+
 TEST_CASE("power cuts at every step of both paths lose and corrupt nothing") {
   const auto before = Counter::Snapshot();
-  std::set<Step> cuts;
+  std::array<Coverage, 3> paths;  // By the seed, as in BusyOptions(): direct, mixed and deferred.
   for (uint64_t seed = 1; seed <= 90; ++seed) {
     CAPTURE(seed);
-    Must(SurvivePowerCuts(seed, /*skip_flushes=*/false, cuts));
+    Must(SurvivePowerCuts(seed, /*skip_flushes=*/false, paths[seed % paths.size()]));
   }
-  for (const Step step :
-       {Step::kWrite, Step::kWritten, Step::kFlush, Step::kCommit, Step::kCommitted}) {
-    CHECK(cuts.contains(step));
+  for (const Coverage& path : paths) {
+    CHECK(path.reused_pages > 0);
+    for (const Step step :
+         {Step::kWrite, Step::kWritten, Step::kFlush, Step::kCommit, Step::kCommitted}) {
+      CHECK(path.cuts.contains(step));
+    }
   }
   for (const char* name :
        {"store_direct_bytes_total", "store_deferred_bytes_total", "store_trims_total"}) {
@@ -111,8 +140,8 @@ TEST_CASE("power cuts at every step of both paths lose and corrupt nothing") {
 TEST_CASE("the power cuts expose a missing device flush") {
   const uint64_t seed = GENERATE(1, 2, 3);  // Mixed, all deferred and all direct.
   CAPTURE(seed);
-  std::set<Step> cuts;
-  CHECK(absl::IsDataLoss(SurvivePowerCuts(seed, /*skip_flushes=*/true, cuts)));
+  Coverage coverage;
+  CHECK(absl::IsDataLoss(SurvivePowerCuts(seed, /*skip_flushes=*/true, coverage)));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The real data node: over TCP, with a stand-in for the metadata server, and what it refuses.
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "proto/store.pb.h"
@@ -313,6 +314,86 @@ TEST_CASE_METHOD(Node, "what is not this node's is refused untouched") {
     options.memory_bytes = kMiB;
     CheckRefused("at least 128 MiB");
   }
+}
+
+TEST_CASE_METHOD(Node, "every thread serves every device, in order") {
+  options.threading = GENERATE(Threading::kRunToCompletion, Threading::kSplit);
+  options.threads = 2;
+  options.memory_bytes = 256 * kMiB;
+  for (const char* name : {"/b", "/c"}) options.devices.push_back({directory.path() + name, kGiB});
+  Start();
+  const auto devices = metadata.last.devices();
+  std::set<std::string> addresses;
+  for (const wire::DeviceReport& report : devices) {
+    addresses.insert(report.has_lane() ? report.lane().address() : metadata.last.address());
+  }
+  REQUIRE(addresses.size() == 2);
+  uint64_t serial = 0;
+  for (const std::string& address : addresses) {
+    connection = Must(Await(transport->Connect(Must(Address::Parse(address)), nullptr)));
+    for (const wire::DeviceReport& report : devices) {
+      device = report.id();
+      ++serial;
+      std::vector<Task<absl::Status>> appends;
+      for (uint64_t end = 9000; end <= 900'000; end += 9000) {
+        appends.push_back(Append(serial, end - 9000, end));
+      }
+      Must(Await(AllOf(std::move(appends))));
+      CHECK(Must(Await(Read(serial, 0, kMiB))) == 900'000);
+      wire::ShardOnDevice& order = *metadata.orders.add_delete_shards();
+      order.set_device(device);
+      order.set_shard_origin(kOrigin);
+      order.set_shard_serial(serial);
+    }
+  }
+  // The stand-in forgets its orders once some are reported, so they are given again.
+  const wire::HeartbeatReply orders = metadata.orders;
+  AwaitCondition([&] {
+    metadata.orders = orders;
+    return metadata.deletions > 0 &&
+           std::ranges::all_of(metadata.last.devices(),
+                               [](const auto& report) { return report.shards() == 0; });
+  });
+}
+
+TEST_CASE_METHOD(Node, "a device that has failed is reported, and the others serve") {
+  const fs::path bay = directory.path() + "/bay";
+  fs::create_directory(bay);
+  options.devices.push_back({bay / "device", 4 * kMiB, "qlc"});
+  const auto report_of = [&](std::string_view device_class) {
+    return *std::ranges::find(metadata.last.devices(), device_class,
+                              &wire::DeviceReport::device_class);
+  };
+  Start();
+  device = report_of("").id();
+  Must(Await(Append(1, 0, 100)));
+  device = report_of("qlc").id();
+  Stop();
+
+  SECTION("it is gone") { fs::remove_all(bay); }
+  SECTION("its label is damaged") { Overwrite(bay / "device", 20, "damage"); }
+  SECTION("its index is gone") { fs::remove_all(IndexDirectory()); }
+  SECTION("its index is damaged") { Overwrite(IndexDirectory() / "CURRENT", 0, "damage"); }
+  SECTION("its index's label is damaged") { Overwrite(IndexDirectory() / "LABEL", 20, "damage"); }
+  const uint64_t failed = device;
+  Start();
+  CHECK(metadata.last.devices_size() == 2);
+  CHECK(report_of("qlc").id() == failed);
+  CHECK_THAT(report_of("qlc").failure(), Catch::Contains(bay));
+  device = failed;
+  CHECK(ErrnoOf(Await(Append(2, 0, 100))) == EIO);
+  CHECK(report_of("").failure().empty());
+  device = report_of("").id();
+  CHECK(Must(Await(Read(1, 0, kPageBytes))) == 100);
+  Stop();
+
+  options.devices.erase(options.devices.begin());
+  CHECK_THAT(Await(StoreServer::Start(options)).status().ToString(), Catch::Contains(bay));
+}
+
+TEST_CASE_METHOD(Node, "a drive that is missing from /dev is not replaced by a file") {
+  options.devices[0].path = "/dev/redfs-test-absent/drive";
+  CHECK(ErrnoOf(Await(StoreServer::Start(options)).status()) == ENODEV);
 }
 
 TEST_CASE_METHOD(Node, "a device can be given more capacity, but not less than it uses") {

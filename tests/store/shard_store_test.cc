@@ -169,6 +169,82 @@ TEST_CASE("a lack of space fails only the appends that do not fit") {
   for (const uint64_t shard : {2, 3}) CHECK(rig.Length(shard) == 40 * kPage);
 }
 
+TEST_CASE("with room for three appends of five, the first three succeed") {
+  const uint64_t pages = GENERATE(1, 40);  // Deferred and direct.
+  Rig rig(/*data_pages=*/3 * pages);
+  std::vector<Range> ranges;
+  for (uint64_t shard = 1; shard <= 5; ++shard) ranges.push_back({shard, 0, pages * kPage});
+  CHECK(rig.Append(ranges) == Codes{kOk, kOk, kOk, kResourceExhausted, kResourceExhausted});
+  CHECK(rig.Count("commits") == 1);
+  rig.Reopen();
+  for (const Range& range : ranges) {
+    CHECK(rig.Length(range.shard) == (range.shard <= 3 ? range.end : 0));
+  }
+}
+
+TEST_CASE("pages reach the device with their lifetime, by both paths and after a replay") {
+  Rig rig;
+  const auto lifetime_of = [](uint64_t shard) { return static_cast<Lifetime>(shard % kLifetimes); };
+  for (uint64_t shard = 0; shard < 2 * kLifetimes; ++shard) {
+    const uint64_t end = shard < kLifetimes ? 2 * kPage : kMiB;
+    Must(Await(AppendRange(*rig.store, Id(shard), rig.contents, 0, 10, lifetime_of(shard))));
+    Must(Await(AppendRange(*rig.store, Id(shard), rig.contents, 10, end, lifetime_of(shard))));
+  }
+  rig.machine.CutPowerAfter(0);
+  rig.Reopen();
+  CHECK(rig.machine.CountKeys(kDeferredKeyPrefix) == 3 * kLifetimes);
+  rig.Reopen();
+  CHECK(rig.machine.owners.size() == kLifetimes * (2 + kMiB / kPage));
+  CHECK(std::ranges::all_of(rig.machine.owners, [&](const auto& page) {
+    return page.second.lifetime == lifetime_of(page.second.shard.serial);
+  }));
+}
+
+TEST_CASE("a device fails when it refuses write after write, but not for a few") {
+  Rig rig;
+  for (const int errors : {DeviceHealth::kMaxFailedWrites - 1, DeviceHealth::kMaxFailedWrites}) {
+    rig.MustAppend({{static_cast<uint64_t>(errors), 0, kMiB}});
+    rig.machine.faults.writes_to_fail = errors;
+    for (int i = 0; i < errors; ++i) CHECK(rig.Append({{1, 0, kMiB}}) != Codes{kOk});
+    CHECK(rig.store->failure().ok() == (errors < DeviceHealth::kMaxFailedWrites));
+  }
+  CHECK(rig.Append({{1, 0, 1}}) != Codes{kOk});
+  CHECK(rig.Length(DeviceHealth::kMaxFailedWrites) == kMiB);
+}
+
+TEST_CASE("a device fails when it can read nothing, but not for one bad page") {
+  Rig rig;
+  rig.MustAppend({{1, 0, kMiB}});
+  rig.machine.faults.fail_reads = true;
+  for (const uint64_t step : {0, 1}) {
+    for (uint64_t i = 0; i < DeviceHealth::kMaxUnreadablePlaces; ++i) {
+      CHECK_FALSE(Await(ReadChecked(*rig.store, Id(1), i * step, 1)).ok());
+    }
+    CHECK(rig.store->failure().ok() == (step == 0));
+  }
+}
+
+TEST_CASE("a device that hangs turns calls away until it answers again") {
+  Rig rig;
+  rig.MustAppend({{1, 0, kMiB}});
+  rig.options.hang_limit = std::chrono::milliseconds(50);
+  rig.Reopen();
+  rig.machine.faults.hang_reads = true;
+  absl::StatusOr<std::string> late;
+  TaskScope reader;
+  reader.Spawn([](ShardStore& store, absl::StatusOr<std::string>& result) -> Task<> {
+    result = co_await ReadChecked(store, Id(1), 0, 1);
+  }(*rig.store, late));
+  testing::AwaitCondition([&] { return !rig.store->failure().ok(); });
+  CHECK(rig.Append({{2, 0, 1}}) == Codes{kDeadlineExceeded});
+  CHECK(absl::IsDeadlineExceeded(Await(ReadChecked(*rig.store, Id(1), 0, 1)).status()));
+  rig.machine.faults.hang_reads = false;
+  Await(reader.Join());
+  CHECK(Must(late) == rig.contents.substr(0, kPage));
+  CHECK(rig.store->failure().ok());
+  rig.MustAppend({{2, 0, 1}});
+}
+
 TEST_CASE("a full host is ENOSPC, until it has room again") {
   Rig rig;
   rig.machine.faults.host_full = true;

@@ -22,6 +22,7 @@ class SimulatedMachine::SimulatedDevice final : public Device {
 
   Task<absl::Status> Read(std::span<const DeviceIo> pieces) override {
     co_await machine_.Delay();
+    while (machine_.faults.hang_reads) co_await Sleep(std::chrono::milliseconds(1));
     co_return ReadNow(pieces);
   }
 
@@ -72,6 +73,11 @@ class SimulatedMachine::SimulatedDevice final : public Device {
       CheckPiece(piece);
       std::memset(piece.bytes.data(), '?', piece.bytes.size());
       for (uint64_t i = 0; i < piece.bytes.size() / kPageBytes; ++i) {
+        const auto owner = machine_.owners.find(piece.page + i);
+        if (owner == machine_.owners.end() || owner->second.shard != piece.owner.shard ||
+            owner->second.page != piece.owner.page + i) {
+          return absl::DataLossError("the page has another owner");
+        }
         for (const auto* pages : {&machine_.flushed_pages_, &machine_.cached_pages_}) {
           const auto found = pages->find(piece.page + i);
           if (found != pages->end()) found->second.copy(&piece.bytes[i * kPageBytes], kPageBytes);
@@ -87,6 +93,9 @@ class SimulatedMachine::SimulatedDevice final : public Device {
     RETURN_IF_ERROR(machine_.Take(Step::kWrite));
     for (uint64_t i = 0; i < piece.bytes.size() / kPageBytes; ++i) {
       machine_.cached_pages_[piece.page + i].assign(&piece.bytes[i * kPageBytes], kPageBytes);
+      const auto [owner, is_new] = machine_.owners.try_emplace(piece.page + i);
+      if (!is_new && owner->second.shard != piece.owner.shard) ++machine_.rewritten_pages;
+      owner->second = piece.owner.After(i);
     }
     return absl::OkStatus();
   }
@@ -117,6 +126,7 @@ class SimulatedMachine::SimulatedIndex final : public Index {
   explicit SimulatedIndex(SimulatedMachine& machine) : machine_(machine) {}
 
   absl::StatusOr<std::string> Get(std::string_view key) override {
+    REDFS_CHECK(std::this_thread::get_id() != machine_.loop_thread_);  // It may block.
     const std::lock_guard lock(machine_.mutex_);
     RETURN_IF_ERROR(machine_.CheckPower());
     return Find(key);
@@ -139,6 +149,7 @@ class SimulatedMachine::SimulatedIndex final : public Index {
   }
 
   absl::Status Commit(const IndexBatch& batch) override {
+    REDFS_CHECK(std::this_thread::get_id() != machine_.loop_thread_);  // It may block.
     const std::lock_guard lock(machine_.mutex_);
     RETURN_IF_ERROR(machine_.Take(Step::kCommit));
     for (const auto& [key, value] : batch) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "server/store/device.h"
@@ -29,6 +30,7 @@ class SimulatedMachine {
     bool fail_reads = false;
     int writes_to_fail = 0;
     bool host_full = false;
+    bool hang_reads = false;  // This one may be cleared at any time.
   };
 
   SimulatedMachine(uint64_t data_pages, uint64_t seed);
@@ -49,6 +51,8 @@ class SimulatedMachine {
   std::function<bool(Step)> cuts_power;
   Faults faults;
   std::vector<Extent> trims;
+  std::map<uint64_t, PageOwner> owners;  // By device page, as last written. Reads must match.
+  uint64_t rewritten_pages = 0;          // Those that went from one shard to another.
 
  private:
   class SimulatedDevice;
@@ -60,6 +64,7 @@ class SimulatedMachine {
 
   Task<> Delay();
 
+  const std::thread::id loop_thread_ = std::this_thread::get_id();
   std::mutex mutex_;
   std::mt19937_64 random_;
   uint64_t capacity_pages_;

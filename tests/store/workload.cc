@@ -23,11 +23,11 @@ std::vector<uint32_t> ChecksumsOf(ShardId shard, std::string_view contents, uint
 }
 
 Task<absl::Status> AppendRange(ShardStore& store, ShardId shard, std::string_view contents,
-                               uint64_t begin, uint64_t end) {
+                               uint64_t begin, uint64_t end, Lifetime lifetime) {
   const std::vector<uint32_t> checksums = ChecksumsOf(shard, contents, begin, end);
   const Buffer payload = AllocatePages(DivideUp(end - begin, kPageBytes)).Slice(0, end - begin);
   contents.copy(payload.data(), end - begin, begin);
-  Task<absl::Status> append = store.Append({shard, begin, payload, checksums});
+  Task<absl::Status> append = store.Append({.shard = shard, .offset = begin, .payload = payload, .checksums = checksums, .lifetime = lifetime});
   co_return co_await append;
 }
 

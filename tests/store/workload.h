@@ -17,7 +17,7 @@ std::vector<uint32_t> ChecksumsOf(ShardId shard, std::string_view contents, uint
 
 // Appends [begin, end) of `contents`.
 Task<absl::Status> AppendRange(ShardStore& store, ShardId shard, std::string_view contents,
-                               uint64_t begin, uint64_t end);
+                               uint64_t begin, uint64_t end, Lifetime lifetime = Lifetime::kLong);
 
 // Up to `pages` of a shard, from `first_page` on. Returns DataLoss if a checksum is wrong.
 Task<absl::StatusOr<std::string>> ReadChecked(ShardStore& store, ShardId shard, uint64_t first_page,
