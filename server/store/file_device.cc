@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <liburing.h>
 #include <linux/fs.h>
+#include <linux/magic.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
@@ -22,6 +24,9 @@ namespace {
 
 // A file stops growing while its host still has this much room, which the index may need.
 constexpr uint64_t kHostHeadroomBytes = 64 * kMiB;
+
+// What the most nodes of a one-machine cluster take in one step of growth each.
+constexpr uint64_t kAmpleMemoryBytes = 4 * kGiB;
 
 constexpr uint64_t kMaxOperationBytes = 64 * kMiB;
 
@@ -198,6 +203,12 @@ absl::Status FileDevice::Allocate(Extent extent) const {
   const uint64_t bytes = extent.pages * kPageBytes;
   const HostDisk disk = host_disk();
   if (disk.id != 0 && disk.free_bytes < bytes) return Error(ENOSPC, "grow");
+  // To reserve memory is to clear it, which costs as much as the writes do.
+  struct statfs host{};
+  if (disk.free_bytes >= kAmpleMemoryBytes && fstatfs(fd_.get(), &host) == 0 &&
+      host.f_type == TMPFS_MAGIC) {
+    return absl::OkStatus();
+  }
   // Without fallocate, the writes themselves make the file grow.
   if (fallocate(fd_.get(), 0, static_cast<off_t>(extent.first * kPageBytes),
                 static_cast<off_t>(bytes)) != 0 &&

@@ -185,6 +185,17 @@ absl::StatusOr<std::vector<uint32_t>> DecodeChecksums(std::string_view bytes, si
   return checksums;
 }
 
+std::string EncodeLap(uint64_t lap) {
+  std::string bytes;
+  Put64(bytes, lap);
+  return bytes;
+}
+
+absl::StatusOr<uint64_t> DecodeLap(std::string_view value) {
+  if (value.size() != sizeof(uint64_t)) return DamagedIndexError("its journal's id is malformed");
+  return Take64(value);
+}
+
 std::string EncodeDeferredPage(std::string_view page, const PageOwner& owner) {
   std::string bytes;
   bytes.reserve(page.size() + kOwnerBytes);

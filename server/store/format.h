@@ -63,6 +63,7 @@ struct ShardRecord {
 inline constexpr std::string_view kShardKeyPrefix = "S";
 inline constexpr std::string_view kChecksumKeyPrefix = "C";
 inline constexpr std::string_view kDeferredKeyPrefix = "D";
+inline constexpr std::string_view kLapKey = "J";
 
 std::string ShardKey(ShardId shard);
 std::string ChecksumKey(ShardId shard, uint32_t chunk);
@@ -72,6 +73,10 @@ absl::StatusOr<uint64_t> DecodeDeferredKey(std::string_view key);
 
 std::string EncodeChecksums(std::span<const uint32_t> checksums);
 absl::StatusOr<std::vector<uint32_t>> DecodeChecksums(std::string_view bytes, size_t count);
+
+// The id of the journal's current lap.
+std::string EncodeLap(uint64_t lap);
+absl::StatusOr<uint64_t> DecodeLap(std::string_view value);
 
 // A deferred record's value: a page's bytes, then its owner.
 std::string EncodeDeferredPage(std::string_view page, const PageOwner& owner);

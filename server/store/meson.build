@@ -12,6 +12,8 @@ store_server_lib = static_library(
   'file_device.cc',
   'format.cc',
   'heartbeat.cc',
+  'journal.cc',
+  'journaled_index.cc',
   'lane.cc',
   'locality.cc',
   'node_plan.cc',

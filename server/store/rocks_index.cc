@@ -1,10 +1,13 @@
-// The index on RocksDB.
+// The index on RocksDB, behind a journal.
 #include <rocksdb/cache.h>
 #include <rocksdb/write_batch.h>
+
+#include <algorithm>
 
 #include "base/units.h"
 #include "server/rocks/database.h"
 #include "server/store/index.h"
+#include "server/store/journaled_index.h"
 
 namespace redfs::store {
 namespace {
@@ -18,7 +21,7 @@ rocksdb::Options IndexOptions(uint64_t memory_bytes) {
   table.block_cache = rocksdb::NewLRUCache(memory_bytes / 2, /*num_shard_bits=*/1);
 
   rocksdb::Options options = rocks::BaseOptions(table);
-  options.write_buffer_size = memory_bytes / 4;
+  options.write_buffer_size = memory_bytes / 8;
   options.max_write_buffer_number = 2;
   options.target_file_size_base = 16 * kMiB;
   options.compression = rocksdb::kNoCompression;  // Checksums do not compress.
@@ -88,7 +91,9 @@ absl::StatusOr<std::unique_ptr<Index>> OpenRocksIndex(const std::string& directo
   rocksdb::Options options = IndexOptions(memory_bytes);
   options.create_if_missing = mode == IndexMode::kCreate;
   ASSIGN_OR_RETURN(auto db, rocks::Open(options, directory, kSubject));
-  return std::make_unique<RocksIndex>(std::move(db));
+  const uint64_t journal_bytes = std::clamp(RoundDown(memory_bytes / 4, kMiB), kMiB, 16 * kMiB);
+  return AddJournal(std::make_unique<RocksIndex>(std::move(db)), directory + "/JOURNAL",
+                    journal_bytes);
 }
 
 }  // namespace redfs::store

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "server/store/index.h"
+#include "server/rocks/database.h"
 #include "server/store/nvme_format.h"
 #include "tests/support/support.h"
 
@@ -80,8 +80,12 @@ TEST_CASE("RocksDB recovers every commit from a log that ends in zeros") {
   const std::string live = directory.path() + "/live";
   const std::string crashed = directory.path() + "/crashed";
   const auto value = [](int i) { return testing::RandomBytes(1 + i * 1777, i); };
-  const auto index = Must(OpenRocksIndex(live, IndexMode::kCreate, 64 * kMiB));
-  for (int i = 0; i < 40; ++i) Must(index->Commit({{DeferredKey(i), value(i)}}));
+  rocksdb::Options options = rocks::BaseOptions({});
+  options.create_if_missing = true;
+  rocksdb::WriteOptions synced;
+  synced.sync = true;
+  const auto db = Must(rocks::Open(options, live, "test"));
+  for (int i = 0; i < 40; ++i) REQUIRE(db->Put(synced, DeferredKey(i), value(i)).ok());
   std::filesystem::copy(live, crashed);
   uint64_t log_bytes = 0;
   for (const auto& file : std::filesystem::directory_iterator(crashed)) {
@@ -89,14 +93,12 @@ TEST_CASE("RocksDB recovers every commit from a log that ends in zeros") {
   }
   CHECK(log_bytes == 2 * kMiB);
 
-  const auto recovered = Must(OpenRocksIndex(crashed, IndexMode::kExisting, 64 * kMiB));
+  const auto recovered = Must(rocks::Open(options, crashed, "test"));
+  std::string found;
   for (int i = 0; i < 40; ++i) {
-    // The keys are in a table now, whose blocks are not cached yet.
-    const bool same = recovered->GetFromMemory(DeferredKey(i)).value_or(value(i)) == value(i) &&
-                      Must(recovered->Get(DeferredKey(i))) == value(i);
-    CHECK(same);
+    CHECK((recovered->Get({}, DeferredKey(i), &found).ok() && found == value(i)));
   }
-  CHECK(Must(recovered->Get(DeferredKey(40))).empty());
+  CHECK(recovered->Get({}, DeferredKey(40), &found).IsNotFound());
 }
 
 }  // namespace
