@@ -7,6 +7,8 @@ namespace {
 
 constexpr uint64_t kTicksPerHangLimit = 10;
 
+bool IsGone(const absl::Status& status) { return ErrnoOf(status) == ENODEV; }
+
 }  // namespace
 
 class DeviceHealth::WatchedDevice final : public Device {
@@ -69,15 +71,15 @@ void DeviceHealth::NoteRead(uint64_t page, const absl::Status& status) {
     if (!unreadable_.empty()) unreadable_.clear();
   } else if (failure_.ok() && !absl::IsDataLoss(status)) {  // A drive that checks pages is alive.
     unreadable_.insert(page);
-    if (unreadable_.size() >= kMaxUnreadablePlaces) Fail(status);
+    if (unreadable_.size() >= kMaxUnreadablePlaces || IsGone(status)) Fail(status);
   }
 }
 
 void DeviceHealth::NoteWrite(const absl::Status& status) {
   if (status.ok()) {
     failed_writes_ = 0;
-  } else if (failure_.ok() && ErrnoOf(status) != ENOSPC && ++failed_writes_ >= kMaxFailedWrites) {
-    Fail(status);
+  } else if (failure_.ok() && ErrnoOf(status) != ENOSPC) {
+    if (++failed_writes_ >= kMaxFailedWrites || IsGone(status)) Fail(status);
   }
 }
 

@@ -15,6 +15,7 @@ namespace redfs::store {
 class DeviceHealth {
  public:
   // With no success in between, this many failed writes, or unreadable places, are a failure.
+  // ENODEV is one at once.
   static constexpr int kMaxFailedWrites = 8;
   static constexpr size_t kMaxUnreadablePlaces = 32;
 

@@ -125,7 +125,8 @@ absl::Status Journal::Append(const IndexBatch& batch) {
   if (batch.empty()) return absl::OkStatus();
   const uint64_t body_bytes = BodyBytes(batch);
   const uint64_t record_end = end_ + RecordBytes(body_bytes);
-  const uint64_t write_end = record_end > file_bytes_ ? RoundUp(record_end, kGrowthBytes) : record_end;
+  const uint64_t write_end =
+      record_end > file_bytes_ ? RoundUp(record_end, kGrowthBytes) : record_end;
   const Buffer pages = AllocatePages((write_end - end_) / kPageBytes);
 
   char* const body = pages.data() + sizeof(RecordHeader);

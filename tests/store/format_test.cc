@@ -64,9 +64,8 @@ TEST_CASE("an NVMe page's metadata has its golden bytes, and names its owner") {
   const std::string tag = "010203040506070800000000000000090000000000000003";
   // Zeros in front leave the CRC alone, so this has CRC-16/T10-DIF's published check value.
   const std::string page = std::string(kPageBytes - 9, '\0') + "123456789";
-  const NvmeFormat format{.metadata_bytes = 64,
-                          .guard = NvmeFormat::Guard::kCrc16,
-                          .guard_first = true};
+  const NvmeFormat format{
+      .metadata_bytes = 64, .guard = NvmeFormat::Guard::kCrc16, .guard_first = true};
   std::string metadata(64, '?');
   format.Describe(0x1234, page, owner, metadata);
   CHECK(Hex(metadata) == "d0db000000001234" + tag + std::string(64, '0'));

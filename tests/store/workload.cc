@@ -27,7 +27,11 @@ Task<absl::Status> AppendRange(ShardStore& store, ShardId shard, std::string_vie
   const std::vector<uint32_t> checksums = ChecksumsOf(shard, contents, begin, end);
   const Buffer payload = AllocatePages(DivideUp(end - begin, kPageBytes)).Slice(0, end - begin);
   contents.copy(payload.data(), end - begin, begin);
-  Task<absl::Status> append = store.Append({.shard = shard, .offset = begin, .payload = payload, .checksums = checksums, .lifetime = lifetime});
+  Task<absl::Status> append = store.Append({.shard = shard,
+                                            .offset = begin,
+                                            .payload = payload,
+                                            .checksums = checksums,
+                                            .lifetime = lifetime});
   co_return co_await append;
 }
 
