@@ -40,6 +40,7 @@ cli_lib = static_library(
   'mount_settings.cc',
   'policy.cc',
   'process.cc',
+  'reclaim_report.cc',
   'restore.cc',
   'run_directory.cc',
   'serve.cc',

@@ -8,9 +8,11 @@
 #include "cli/backup.h"
 #include "cli/commands.h"
 #include "cli/json.h"
+#include "cli/reclaim_report.h"
 #include "cli/upkeep_report.h"
 #include "cli/values.h"
 #include "cli/weak_points.h"
+#include "proto/space.h"
 
 namespace redfs {
 namespace {
@@ -18,6 +20,8 @@ namespace {
 struct Summary {
   wire::RecoveryStatus recovery;
   wire::UpkeepStatus upkeep;
+  wire::ReclaimStatus reclaim;
+  UsableSpace usable;
   uint64_t capacity_bytes = 0;
   uint64_t used_bytes = 0;
   uint64_t shards = 0;
@@ -27,8 +31,13 @@ struct Summary {
 };
 
 Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
-                  const wire::RecoveryStatus& recovery, const wire::UpkeepStatus& upkeep) {
-  Summary summary{.recovery = recovery, .upkeep = upkeep, .problems = ProblemsOf(recovery)};
+                  const wire::RecoveryStatus& recovery, const wire::UpkeepStatus& upkeep,
+                  const wire::ReclaimStatus& reclaim) {
+  Summary summary{.recovery = recovery,
+                  .upkeep = upkeep,
+                  .reclaim = reclaim,
+                  .usable = UsableSpaceOf(status.map),
+                  .problems = ProblemsOf(recovery)};
   std::set<std::string> domains_up;
   std::set<std::string> nodes_down;
   for (const DeviceInfo& device : status.map.devices) {
@@ -48,6 +57,11 @@ Summary Summarize(const ClusterConfig& config, const ClusterStatus& status,
   }
   for (std::string& problem : UpkeepProblems(upkeep))
     summary.problems.push_back(std::move(problem));
+
+  if (reclaim.short_of_space()) {
+    summary.problems.emplace_back(
+        "Less than a tenth of the space is free: delete files or add nodes.");
+  }
 
   const Geometry& geometry = status.map.geometry;
   if (!nodes_down.empty()) {
@@ -113,7 +127,10 @@ void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
                        {"capacity_bytes", JsonInteger(summary.capacity_bytes)},
                        {"used_bytes", JsonInteger(summary.used_bytes)},
                        {"shards", JsonInteger(summary.shards)},
+                       {"usable_bytes", JsonInteger(summary.usable.total_bytes)},
+                       {"free_bytes", JsonInteger(summary.usable.free_bytes)},
                        {"upkeep", UpkeepAsJson(summary.upkeep)},
+                       {"reclaim", ReclaimAsJson(summary.reclaim)},
                        {"devices", std::move(devices)},
                        {"problems", std::move(problems)},
                        {"notes", std::move(notes)}});
@@ -127,8 +144,10 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
   fmt::print("{}", UpkeepAsText(summary.upkeep));
   fmt::print("Metadata  {}\n", status.metadata_redundancy);
   fmt::print("Backup    {}\n", DescribeBackups(summary.recovery));
-  fmt::print("Space     {} used of {}, parity included\n", FormatSize(summary.used_bytes),
-             FormatSize(summary.capacity_bytes));
+  fmt::print("Space     {} used of {}, parity included; room for {} of files\n",
+             FormatSize(summary.used_bytes), FormatSize(summary.capacity_bytes),
+             FormatSize(summary.usable.free_bytes));
+  fmt::print("{}", ReclaimAsText(summary.reclaim));
   fmt::print("Inodes    {}\nMounts    {}\n", status.inodes, status.mounts);
   if (status.pending_file_deletions + status.pending_shard_deletions > 0) {
     fmt::print("Deleting  {} files, {} shards\n", status.pending_file_deletions,
@@ -156,14 +175,17 @@ absl::Status StatusCommand::Run() const {
   auto ask_upkeep =
       session->link().Ask<wire::UpkeepStatus>(wire::META_UPKEEP_STATUS, wire::Empty());
   ASSIGN_OR_RETURN(const auto upkeep, session->Await(std::move(ask_upkeep)));
+  auto ask_reclaim =
+      session->link().Ask<wire::ReclaimStatus>(wire::META_RECLAIM_STATUS, wire::Empty());
+  ASSIGN_OR_RETURN(const auto reclaim, session->Await(std::move(ask_reclaim)));
   ClusterStatus status = session->status();
 
   // Shorter names first, so that node10 follows node9.
   std::ranges::sort(status.map.devices, {}, [](const DeviceInfo& device) {
     return std::tuple(device.node.size(), std::string_view(device.node), device.id);
   });
-  (json ? PrintAsJson : PrintAsText)(status,
-                                     Summarize(session->config(), status, recovery, upkeep));
+  (json ? PrintAsJson : PrintAsText)(
+      status, Summarize(session->config(), status, recovery, upkeep, reclaim));
   return absl::OkStatus();
 }
 

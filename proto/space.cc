@@ -31,30 +31,30 @@ uint64_t DataBytesIn(const BytesByDomain& domains, const Geometry& geometry) {
 
 }  // namespace
 
-UsableSpace UsableSpaceOf(const ClusterMap& map) {
+void LimitCapacities(ClusterMap& map, bool may_use_reserve) {
   std::map<uint64_t, uint64_t> devices_on_disk;
   for (const DeviceInfo& device : map.devices) ++devices_on_disk[device.host_disk.id];
+  for (DeviceInfo& device : map.devices) {
+    uint64_t& capacity = device.capacity_bytes;
+    capacity = Less(capacity, std::max(kLabelBytes, may_use_reserve ? 0 : ReserveBytes(capacity)));
+    if (const HostDisk& disk = device.host_disk; disk.id != 0) {
+      const uint64_t shared = Less(disk.free_bytes, may_use_reserve ? 0 : kHostReserveBytes);
+      const uint64_t held = device.used_bytes + disk.spare_bytes;
+      capacity = std::min(capacity, held + (shared / devices_on_disk[disk.id]));
+    }
+  }
+}
 
+UsableSpace UsableSpaceOf(ClusterMap map, bool may_use_reserve) {
+  LimitCapacities(map, may_use_reserve);
   BytesByDomain total;
   BytesByDomain free;
-  BytesByDomain free_for_upkeep;
   for (const DeviceInfo& device : map.devices) {
     if (device.draining || !device.failure.empty()) continue;
-    const uint64_t capacity = device.capacity_bytes;
-    uint64_t for_upkeep = Less(capacity, kLabelBytes);
-    uint64_t for_files = std::min(for_upkeep, capacity - ReserveBytes(capacity));
-    if (const HostDisk& disk = device.host_disk; disk.id != 0) {
-      const uint64_t held = device.used_bytes + disk.spare_bytes;
-      const uint64_t sharers = devices_on_disk[disk.id];
-      for_upkeep = std::min(for_upkeep, held + (disk.free_bytes / sharers));
-      for_files = std::min(for_files, held + (Less(disk.free_bytes, kHostReserveBytes) / sharers));
-    }
-    total[device.failure_domain] += for_files;
-    free[device.failure_domain] += Less(for_files, device.used_bytes);
-    free_for_upkeep[device.failure_domain] += Less(for_upkeep, device.used_bytes);
+    total[device.failure_domain] += device.capacity_bytes;
+    free[device.failure_domain] += Less(device.capacity_bytes, device.used_bytes);
   }
-  return {DataBytesIn(total, map.geometry), DataBytesIn(free, map.geometry),
-          DataBytesIn(free_for_upkeep, map.geometry)};
+  return {DataBytesIn(total, map.geometry), DataBytesIn(free, map.geometry)};
 }
 
 }  // namespace redfs

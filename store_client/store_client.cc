@@ -24,6 +24,8 @@ constexpr uint64_t kSerialsPerId = 32;
 static_assert(kSerialsPerId >= kMaxDataShards + kMaxParityShards);
 
 constexpr Duration kMapLifetime = std::chrono::seconds(5);
+// A device that has refused an append is not tried again for these: each try leaves garbage.
+constexpr uint64_t kLastBytesOfFullDevice = 1 * kMiB;
 constexpr Duration kShunFull = std::chrono::milliseconds(500);
 constexpr Duration kShunFaulty = std::chrono::seconds(5);
 
@@ -115,8 +117,11 @@ absl::StatusOr<Placement> StoreClient::ChooseWithout(
   };
   // A probe that `state_of` starts may replace the map.
   ClusterMap map = nodes_.map();
-  for (DeviceInfo& device : map.devices) {
-    if (!background_) device.capacity_bytes -= ReserveBytes(device.capacity_bytes);
+  LimitCapacities(map, /*may_use_reserve=*/background_);
+  for (const auto& [id, shunned] : shunned_) {
+    const auto device = std::ranges::find(map.devices, id, &DeviceInfo::id);
+    if (shunned.state != DeviceState::kFull || device == map.devices.end()) continue;
+    device->used_bytes += kLastBytesOfFullDevice;
   }
   return ChoosePlacement(map, policy, state_of, random_);
 }
@@ -193,6 +198,7 @@ Task<absl::Status> StoreClient::Append(WriterTag writer, ShardAppend append) {
     nodes_.ReportUnavailable(device, *connection, status);
   } else if (ErrnoOf(status) == ENOSPC) {
     shunned_[device] = {DeviceState::kFull, Clock::now() + kShunFull};
+    nodes_.RefreshIfOlder(kShunFull);
   } else if (!absl::IsPermissionDenied(status) && !absl::IsOutOfRange(status)) {
     // OutOfRange only echoes the failure of the append before.
     LogWarning("cannot append to {}: {}", Describe(append.location), status);

@@ -56,8 +56,8 @@ ExtentMover::Room ExtentMover::RoomFor(const Policy& policy) {
   const ClusterMap map = PartFor(policy, Map());
   const auto placement =
       ChoosePlacement(map, policy, [](DeviceId) { return DeviceState::kUsable; }, random_);
-  const UsableSpace space = UsableSpaceOf(map);
-  return {placement.ok() ? placement->geometry.k : 0, space.free_bytes_for_upkeep, IsShort(space)};
+  return {placement.ok() ? placement->geometry.k : 0,
+          UsableSpaceOf(map, /*may_use_reserve=*/true).free_bytes, IsShort(UsableSpaceOf(map))};
 }
 
 bool ExtentMover::IsShortOfSpace() {

@@ -6,6 +6,7 @@ test(
     'ec_test.cc',
     'fault_test.cc',
     'file_test.cc',
+    'move_test.cc',
     'readahead_test.cc',
     'repair_test.cc',
     dependencies: [test_support_dep, layout_dep, meta_server_dep, store_server_dep],

@@ -18,6 +18,7 @@ meta_test = executable(
   'lease_test.cc',
   'limits_test.cc',
   'lock_test.cc',
+  'move_test.cc',
   'namespace_test.cc',
   dependencies: meta_rig_dep,
   override_options: test_options,
