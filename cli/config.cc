@@ -76,6 +76,12 @@ absl::StatusOr<Threading> ParseThreading(const std::string& text) {
   return BadInput("'{}' is neither run_to_completion nor split", text);
 }
 
+absl::StatusOr<uint64_t> ParseDeferredLimit(const std::string& text) {
+  ASSIGN_OR_RETURN(const uint64_t bytes, ParseSize(text));
+  if (bytes > kMiB) return BadInput("'{}' is more than 1M", text);
+  return bytes;
+}
+
 absl::Status AddCpus(const std::string& list, std::vector<int>& cpus) {
   ASSIGN_OR_RETURN(const auto more, store::ParseCpuList(absl::StrReplaceAll(list, {{" ", ""}})));
   cpus.insert(cpus.end(), more.begin(), more.end());
@@ -211,6 +217,7 @@ absl::StatusOr<ServerConfig<StoreOptions>> LoadStoreConfig(const std::string& pa
     table.ForEachValue("rdma_listen", ConfigTable::Need::kOptional, /*allow_list=*/true,
                        [&](const std::string& text) { return AddHosts(text, rdma_hosts); });
     table.Read("threads", options.threads, CountIn(1, kMaxStoreThreads));
+    table.Read("deferred_limit", options.deferred_limit_bytes, ParseDeferredLimit);
     table.Read("threading", options.threading, ParseThreading);
     table.ForEachValue("cpus", ConfigTable::Need::kOptional, /*allow_list=*/true,
                        [&](const std::string& text) { return AddCpus(text, options.cpus); });

@@ -8,9 +8,17 @@ die() {
   exit 1
 }
 
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+apt_get() {
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"
+}
+
 # Installs what is missing of the named groups in packages.txt.
 install_packages() {
-  local group package missing=() as_root=()
+  local group package missing=()
   if ! command -v apt-get >/dev/null; then
     echo "This is not Debian: install the equivalents of scripts/packages.txt yourself." >&2
     return
@@ -22,17 +30,31 @@ install_packages() {
   done <"$root/scripts/packages.txt"
   ((${#missing[@]} > 0)) || return 0
 
-  if ((EUID != 0)); then
-    command -v sudo >/dev/null || die "ask root to run: apt-get install ${missing[*]}"
-    as_root=(sudo)
-  fi
+  ((EUID == 0)) || command -v sudo >/dev/null ||
+    die "ask root to run: apt-get install ${missing[*]}"
   echo "Installing ${missing[*]}"
-  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq
-    -o DPkg::Lock::Timeout=600)
   # One broken third-party source fails an update that has fetched all we need.
-  "${apt[@]}" update || true
-  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null ||
+  apt_get update || true
+  apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null ||
     die "could not install: ${missing[*]}"
+}
+
+# Debian 12's QEMU has no Flexible Data Placement. That of bookworm-backports does, and comes from
+# the same mirror. Without it, one test is skipped.
+# shellcheck disable=SC2016  # $(REPO_URI) is apt's own notation.
+install_newer_qemu() {
+  [[ $(qemu-system-x86_64 -device nvme-subsys,help 2>/dev/null) != *fdp* ]] || return 0
+  local mirrors=(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian') mirror
+  mirror=$("${mirrors[@]}" 'Codename: bookworm' 2>/dev/null | sed -n 1p) || true
+  [[ -n $mirror ]] && { ((EUID == 0)) || command -v sudo >/dev/null; } || return 0
+  echo "Installing QEMU from bookworm-backports"
+  if ! grep -qrs '^[^#]*bookworm-backports' /etc/apt/sources.list /etc/apt/sources.list.d; then
+    echo "deb $mirror bookworm-backports main" |
+      as_root tee /etc/apt/sources.list.d/bookworm-backports.list >/dev/null || true
+  fi
+  apt_get update || true
+  apt_get install -y --no-install-recommends -t bookworm-backports qemu-system-x86 >/dev/null ||
+    echo "That failed, so the test of Flexible Data Placement will be skipped." >&2
 }
 
 # One job for each core, but no more than have 1.5 GiB of memory each. $JOBS overrides it.

@@ -26,9 +26,13 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const std::string& path, uint64
   if (fs::is_character_file(path, absent)) return NvmeDevice::Open(path, capacity_bytes);
   // A file in the place of a drive that was pulled would live in memory.
   if (!fs::exists(path, absent) && path.starts_with("/dev/") && !path.starts_with("/dev/shm/")) {
-    return ErrnoError(ENODEV, fmt::format("cannot open device {}", path));
+    return GoneError(fmt::format("cannot open device {}", path));
   }
   return FileDevice::Open(path, capacity_bytes);
+}
+
+absl::Status GoneError(std::string_view context) {
+  return WithErrno(absl::InternalError(ErrnoError(ENODEV, context).message()), ENODEV);
 }
 
 absl::StatusOr<Fd> OpenExclusively(const std::string& path, bool block) {
@@ -47,7 +51,7 @@ absl::StatusOr<Fd> OpenExclusively(const std::string& path, bool block) {
 absl::StatusOr<uint64_t> CapacityWithin(const std::string& path, uint64_t size_bytes,
                                         uint64_t asked_bytes) {
   // The kernel sets the size of a drive that has died to 0.
-  if (size_bytes == 0) return ErrnoError(ENOMEDIUM, fmt::format("cannot open device {}", path));
+  if (size_bytes == 0) return GoneError(fmt::format("cannot open device {}", path));
   const uint64_t capacity_bytes =
       std::max(asked_bytes == 0 ? size_bytes : asked_bytes, Drive::kMinCapacityBytes);
   if (capacity_bytes <= size_bytes) return capacity_bytes;

@@ -38,6 +38,9 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const std::string& path, uint64
 
 // What the kinds of drive share.
 
+// The drive is no longer there. Unlike ErrnoError(ENODEV), it is not taken for a missing shard.
+absl::Status GoneError(std::string_view context);
+
 // Opens `path` for direct IO, and locks it. With `block`, the kernel keeps others from mounting it.
 absl::StatusOr<Fd> OpenExclusively(const std::string& path, bool block);
 

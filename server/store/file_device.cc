@@ -230,7 +230,7 @@ absl::Status FileDevice::Error(int error_number, const char* action) const {
   const std::string context = fmt::format("cannot {} device {}", action, path());
   // The kernel sets the size of a drive that has died to 0, and writes past the end are ENOSPC.
   if (block_ && lseek(fd_.get(), 0, SEEK_END) < static_cast<off_t>(capacity_bytes_)) {
-    return ErrnoError(ENODEV, context);
+    return GoneError(context);
   }
   if (error_number != ENOSPC && error_number != EDQUOT) return ErrnoError(error_number, context);
   return NoSpaceError(context + ": the disk under it is full");

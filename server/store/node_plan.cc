@@ -37,10 +37,12 @@ absl::StatusOr<MemoryPlan> MemoryPlan::For(const StoreOptions& options) {
   // The smallest budgets leave no room for upkeep, which then comes on top while it works.
   const uint64_t half = (budget - std::min(kUpkeepMemoryBytes, budget - needed)) / 2;
   const uint64_t device_bytes = half / devices;
-  return MemoryPlan{.pool_bytes = half / lanes,
-                    .index_bytes = device_bytes * 3 / 8,
-                    .store = {.cache_bytes = device_bytes * 3 / 8,
-                              .deferred_budget_bytes = std::min(device_bytes / 16, 32 * kMiB)}};
+  MemoryPlan plan{.pool_bytes = half / lanes,
+                  .index_bytes = device_bytes * 3 / 8,
+                  .store = {.cache_bytes = device_bytes * 3 / 8,
+                            .deferred_budget_bytes = std::min(device_bytes / 16, 32 * kMiB)}};
+  if (options.deferred_limit_bytes) plan.store.deferred_limit_bytes = *options.deferred_limit_bytes;
+  return plan;
 }
 
 LanePlan LanePlan::For(std::span<const std::optional<int>> numa_node_of_device, size_t lanes) {

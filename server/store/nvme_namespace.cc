@@ -158,6 +158,7 @@ absl::Status NvmeStatus(int result, std::string_view action, const std::string& 
     return absl::FailedPreconditionError(fmt::format(
         "{}: NVMe passthrough needs CAP_SYS_ADMIN; grant it, or name the block device", context));
   }
+  if (result == -ENODEV) return GoneError(context);
   if (result < 0) return ErrnoError(-result, context);
   const std::string message = fmt::format("{}: {}", context, nvme_status_to_string(result, false));
   const bool media = nvme_status_code_type(result) == NVME_SCT_MEDIA;

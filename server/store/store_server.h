@@ -51,6 +51,8 @@ struct StoreOptions {
   Threading threading = Threading::kRunToCompletion;
   std::vector<int> cpus;  // If any, each thread is pinned to one of them.
 
+  std::optional<uint64_t> deferred_limit_bytes;  // In place of ShardStoreOptions'.
+
   // If set, gives the devices in place of `devices` and `state_directory`: for tests.
   std::function<std::vector<store::AttachedDevice>()> attach;
 };

@@ -64,6 +64,7 @@ def test_nodes_with_many_devices_in_both_threading_modes(make_cluster):
 
 @pytest.mark.parametrize("line, complaint", [
     ('threading = "fast"', "neither run_to_completion nor split"),
+    ('deferred_limit = "2M"', "more than 1M"),
     ('cpus = "0-99999"', "not a list of this machine's processors"),
     ('threads = 2\nmemory = "128M"', "at least 256 MiB"),
 ])
