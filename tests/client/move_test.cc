@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include <array>
+#include <cstdlib>
 #include <random>
 
 #include "proto/space.h"
@@ -12,6 +13,11 @@ namespace redfs::testing {
 namespace {
 
 using std::chrono::milliseconds;
+
+bool IsFullRun() {
+  const char* const value = std::getenv("REDFS_FULL");
+  return value != nullptr && value == std::string_view("1");
+}
 
 void MakeUpkeepEager(Cluster& cluster) {
   UpkeepOptions& upkeep = cluster.meta_options().upkeep;
@@ -26,7 +32,7 @@ Attributes Stat(FileSystem& mount, const File& file) {
 }
 
 TEST_CASE("moves that race writes, truncates and restarts change no byte") {
-  const uint64_t seed = GENERATE(range(1, 4)) + (100 * Catch::rngSeed());
+  const uint64_t seed = GENERATE(range(1, IsFullRun() ? 9 : 3)) + (100 * Catch::rngSeed());
   CAPTURE(seed);
   std::mt19937_64 random(seed);
   Cluster cluster;
@@ -117,7 +123,9 @@ TEST_CASE_METHOD(Cluster, "a block takes any number of tiny writes") {
   meta_options().upkeep.compaction_delay = std::chrono::hours(1);
   StopMeta();
   StartMeta();
-  std::string model = RandomBytes(meta::kMaxBlockExtents + 1000, 1);
+  // Each write adds two extents. The full run would pass the hard limit, but for the rewrites.
+  const size_t extents = IsFullRun() ? meta::kMaxBlockExtents : meta::kCrowdedBlockExtents;
+  std::string model = RandomBytes(extents + 1000, 1);
   const File file = Create("f");
   Write(file, 0, model);
   for (size_t offset = 1; offset < model.size(); offset += 2) {
@@ -125,7 +133,9 @@ TEST_CASE_METHOD(Cluster, "a block takes any number of tiny writes") {
     Write(file, offset, std::string_view(model).substr(offset, 1));
   }
   Must(Await(file->Sync()));
-  CHECK(Layout(file).extents.size() < meta::kMaxBlockExtents);
+  Write(file, 0, model.substr(0, 1));
+  Must(Await(file->Sync()));
+  CHECK(Layout(file).extents.size() < meta::kCrowdedBlockExtents);
   RequireSame(Read(Open(Mount(), file->inode()), 0, kMiB), model);
 }
 

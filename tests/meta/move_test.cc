@@ -101,7 +101,8 @@ class StoredFile {
   std::map<GroupId, Cells> groups_;  // Every one that was ever made.
 };
 
-TEST_CASE_METHOD(StoredFile, "a move repoints only what has not changed since it was planned") {
+TEST_CASE_METHOD(StoredFile, "a move repoints only what has not changed since it was planned",
+                 "[rocksdb]") {
   std::mt19937_64 random(PickSeed());
   constexpr uint64_t kCells = 3 * kBlockBytes / kCell;
   Cells model;
@@ -163,7 +164,8 @@ TEST_CASE_METHOD(StoredFile, "a move repoints only what has not changed since it
   CHECK(Count({"A", "Z"}) == 3 * groups_.size());
 }
 
-TEST_CASE_METHOD(StoredFile, "a huge punch is seen whole at once, and carried out in steps") {
+TEST_CASE_METHOD(StoredFile, "a huge punch is seen whole at once, and carried out in steps",
+                 "[rocksdb]") {
   constexpr uint64_t kSize = 1024 * kBlockBytes;
   constexpr uint64_t kEnd = kSize - kBlockBytes - 7;
   const FileDelta whole = WholeFile(1, kSize);
@@ -174,14 +176,13 @@ TEST_CASE_METHOD(StoredFile, "a huge punch is seen whole at once, and carried ou
   const KeyRange blocks = keys::Blocks(kFile, 0, kMaxBlocks);
 
   wire::FileRecord file = Commit({.size = kSize, .extents = {Extent::Hole(5, kEnd)}});
-  for (uint64_t stored = 1024; true; stored = Count(blocks)) {
+  for (uint64_t stored = 1024; true;) {
     CHECK(Extents() == left);
+    const uint64_t before = std::exchange(stored, Count(blocks));
+    CHECK(before - stored <= 256);
     if (file.trim_from() == 0) break;
     CHECK(Count(keys::Chores(kUntidyQueue)) == 1);
-    CHECK(stored - Count(blocks) <= 256);
-    stored = Count(blocks);
     file = Must(Await(Transact(*store_, TrimSome, kFile, freed_))).file();
-    CHECK(stored - Count(blocks) <= 256);
   }
   CHECK(Count(blocks) == 3);
   CHECK(file.extent_bytes() == kSize - (kEnd - 5));

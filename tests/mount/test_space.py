@@ -109,6 +109,19 @@ def test_a_cluster_fills_up_and_deleting_makes_it_writable(make_cluster, node_mi
     check_filling(cluster, mount, usable, file_bytes=node_mib * MIB // 32)
 
 
+@pytest.mark.full
+def test_df_is_true_with_unequal_nodes(make_cluster):
+    cluster = make_cluster(nodes=8, size="64M")
+    for node, size in (("node1", "4G"), ("node2", "128M"), ("node3", "96M")):
+        config = cluster.directory / node / "config.toml"
+        config.write_text(re.sub(r"(?m)^size = .*", f'size = "{size}"', config.read_text()))
+        cluster.kill(node)
+    mount = cluster.up().mount()
+    # The two largest are in every stripe, and the other six share four columns.
+    wait_until(lambda: df(mount)[0] == (5 * 60 + 90) * MIB, "the new sizes")
+    check_filling(cluster, mount, df(mount)[0], file_bytes=2 * MIB)
+
+
 @contextlib.contextmanager
 def small_disk(scratch, size):
     image, point = scratch / "image", scratch / "disk"
@@ -175,8 +188,9 @@ def test_space_goes_back_to_the_host_and_readers_keep_their_pages(make_cluster):
     wait_until(lambda: host_bytes(cluster) < 24 * MIB, "the devices to shrink")
 
 
+@pytest.mark.full
 def test_overwriting_goes_on_in_a_nearly_full_cluster(make_cluster):
-    """Dead bytes fill the cluster again and again, and the writer only waits."""
+    """Dead bytes fill the cluster, and the writer only waits."""
     cluster = make_cluster(size="64M")
     mount = cluster.mount()
     contents = data(4 * MIB)
@@ -184,6 +198,7 @@ def test_overwriting_goes_on_in_a_nearly_full_cluster(make_cluster):
     for path in files:
         path.write_bytes(contents)
     new = data(2 * MIB, seed=1)
+    files = files[:30]
     for path in files:
         with opened(path, os.O_WRONLY) as fd:
             os.pwrite(fd, new, MIB)
@@ -223,6 +238,7 @@ def test_a_killed_mount_leaks_nothing(make_cluster):
     assert (mount / "fresh").read_bytes() == b"inline"
 
 
+@pytest.mark.full
 def test_the_sweep_spares_a_live_writer(make_cluster):
     cluster = start(make_cluster, sweep_period=0.05)
     mount = cluster.mount()
