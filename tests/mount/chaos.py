@@ -12,6 +12,7 @@ build/ is built first. A seed fixes the faults and the calls, but not how they i
 import argparse
 import collections
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -64,6 +65,7 @@ class Chaos:
         self.random = random.Random(seed)
         self.start = time.monotonic()
         self.jobs = []
+        self.lock_holders = {}
         self.faults = collections.Counter()
         self.killed = set()
         self.frozen = set()
@@ -148,6 +150,17 @@ class Chaos:
         for path, text in self.cluster.logs().items():
             assert "broken invariant" not in text, f"see {path}"
 
+    def hold_lock(self, mount):
+        """A killed mount keeps its space for its io_timeout, unless a rival wants its lock."""
+        def hold():
+            with contextlib.suppress(OSError):
+                fcntl.flock(os.open(mount / "locks" / str(mount.pid), os.O_CREAT), fcntl.LOCK_EX)
+            signal.pause()
+
+        if mount in self.lock_holders:
+            self.lock_holders.pop(mount).kill()
+        self.lock_holders[mount] = Job(hold)
+
     def restore(self):
         for server in set(self.cluster.servers) - self.killed:
             assert self.cluster.pid(server), f"{server} has died by itself"
@@ -156,7 +169,7 @@ class Chaos:
         self.killed, self.frozen = set(), set()
         for number, mount in enumerate(self.cluster.mounts):
             if self.board.lives[number] % 2:
-                mount.mount()
+                self.hold_lock(mount.mount())
                 self.board.lives[number] += 1
         self.say("all are running")
 
@@ -219,13 +232,14 @@ class Chaos:
     def run(self, seconds, faults=FAULTS):
         cluster = self.cluster
         cluster.configure("meta", **SETTINGS)
-        # What a killed mount never committed is swept up after its io_timeout at the latest.
-        mounts = [cluster.mount(f"memory={size}", "io_timeout=60") for size in ("256M", "128M")]
+        mounts = [cluster.mount(f"memory={size}", "io_timeout=120") for size in ("256M", "128M")]
         self.board = Board(mounts, len(WORKERS))
         workers = [kind(self.board, number, self.seed, self.pace)
                    for number, kind in enumerate(WORKERS)]
         self.on_mount(make_folders, workers)
         try:
+            for mount in mounts:
+                self.hold_lock(mount)
             self.jobs += [Job(worker.run) for worker in workers]
             self.await_progress()
             self.wait(1)
@@ -234,14 +248,24 @@ class Chaos:
             results = [self.finish(job, "a worker") for job in list(self.jobs)]
             self.judge({name: contents for files, _ in results for name, contents in files.items()})
         finally:
-            for job in self.jobs:
+            for job in [*self.jobs, *self.lock_holders.values()]:
                 os.kill(job.pid, signal.SIGKILL)
         self.say(f"clean: {sum(self.board.steps)} steps, "
                  f"{sum(checked for _, checked in results) >> 20} MiB read and checked, "
                  f"{self.faults.total()} faults {dict(self.faults)}")
 
+    def holds_only_backups(self, report):
+        status = self.cluster.status()
+        padding = status["shards"] * (PAGE - 1)
+        return (report["shards"] + report["orphan_shards"] + report["uncommitted_shards"] +
+                report["deleting_shards"] == 0 and
+                status["used_bytes"] <= report["backup_bytes"] + padding)
+
     def judge(self, files):
         cluster = self.cluster
+        while self.lock_holders:
+            self.lock_holders.popitem()[1].kill()
+        self.on_mount(fence_dead_mounts)
         for mount in cluster.mounts:
             mount.unmount()
         self.await_fsck(lambda report: report["leaked_bytes"] + report["uncommitted_bytes"] == 0,
@@ -255,16 +279,23 @@ class Chaos:
         cluster.up()
         self.on_mount(delete_all)
         cluster.mounts[0].unmount()
-        self.await_fsck(lambda report: cluster.status()["used_bytes"] <= report["backup_bytes"],
-                        "the space of deleted files to come back")
+        self.await_fsck(self.holds_only_backups, "the space of deleted files to come back")
         self.say("with the files deleted, the nodes hold nothing but metadata backups")
         self.check_logs()
 
 
 def make_folders(root, workers):
+    (root / "locks").mkdir()
     for worker in workers:
         if not isinstance(worker, Reader):
             (root / worker.folder).mkdir()
+
+
+def fence_dead_mounts(root):
+    for path in (root / "locks").iterdir():
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        path.unlink()
 
 
 def verify(root, files):
