@@ -157,7 +157,7 @@ def test_aligned_ring_reads_copy_and_register_nothing(shared_cluster, shared_mou
 
 @contextlib.contextmanager
 def traffic(folder):
-    """Writes files and reads them back through a ring. Yields a call that awaits two more rounds."""
+    """Writes files and reads them back through a ring. Yields a call that awaits progress."""
     stop = threading.Event()
     rounds = []
     base = data(3 * MIB)

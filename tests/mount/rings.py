@@ -26,6 +26,8 @@ def install_for(python, target, environment, source=ROOT / "usrbio/python"):
 
 @functools.cache
 def _install(config):
+    if "SOFTROCE_ADDR" in os.environ:
+        return  # guest.py has done it.
     target = config.stash[RUN].new_directory()
     install_for(sys.executable, target, os.environ)
     sys.path.insert(0, str(target))
