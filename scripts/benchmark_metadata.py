@@ -3,7 +3,8 @@
 The calls go straight to one `redfs meta` on default settings, with no data nodes, on RocksDB and on
 PostgreSQL. The files are made up and loaded in bulk: each has its entry, inode and file record, and
 one in 16 a 4+2 layout, which keeps PostgreSQL to 4 GB. Lookups and fetches pick files at random.
-A store in which every file has a layout gives the bytes for each file.
+The index from devices to groups is left out, or the server would set about repairing them. A
+smaller store in which every file has a layout and is indexed gives the bytes for each file.
 """
 
 import argparse
@@ -68,9 +69,10 @@ def new_store(folder: Path, back_end: str) -> Iterator[int | None]:
         yield keeper.pid if keeper else None
 
 
-def fill(folder: Path, directories: int, layout_period: int) -> Figures:
+def fill(folder: Path, directories: int, layout_period: int, *flags: str) -> Figures:
     start = time.monotonic()
-    output = run(PROGRAMS / "bulk_fill", folder / "meta.toml", str(directories), str(layout_period))
+    output = run(PROGRAMS / "bulk_fill", folder / "meta.toml", str(directories), str(layout_period),
+                 *flags)
     progress(f"loaded {directories * FILES_PER_DIRECTORY:,} files in "
              f"{time.monotonic() - start:.0f} s")
     return {name: int(number) / directories / FILES_PER_DIRECTORY
@@ -135,7 +137,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, dict[str,
     for back_end in arguments.metadata_store or BACK_ENDS:
         progress(f"metadata in {back_end}")
         with new_store(folder, back_end):
-            results[back_end] = {"each_file": fill(folder, 100, 1)}
+            results[back_end] = {"each_file": fill(folder, large // 100 + 1, 1, "indexed")}
         for size, directories in {"small": large // 10, "large": large}.items():
             with new_store(folder, back_end) as database:
                 fill(folder, directories, LAYOUT_PERIOD)

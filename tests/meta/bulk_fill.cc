@@ -146,9 +146,10 @@ void Fill(const std::string& config, const MadeUpFiles& tree) {
 
 int main(int argc, char** argv) {
   redfs::testing::MadeUpFiles tree;
-  if (argc != 4 || !absl::SimpleAtoi(argv[2], &tree.directories) ||
+  tree.indexed = argc == 5 && std::string_view(argv[4]) == "indexed";
+  if ((argc != 4 && !tree.indexed) || !absl::SimpleAtoi(argv[2], &tree.directories) ||
       !absl::SimpleAtoi(argv[3], &tree.layout_period) || tree.layout_period == 0) {
-    std::fputs("usage: bulk_fill META_CONFIG DIRECTORIES LAYOUT_PERIOD\n", stderr);
+    std::fputs("usage: bulk_fill META_CONFIG DIRECTORIES LAYOUT_PERIOD [indexed]\n", stderr);
     return 2;
   }
   redfs::testing::Fill(argv[1], tree);

@@ -99,7 +99,7 @@ void GenerateEntries(InodeId directory, InodeId first, uint64_t number, uint64_t
 }  // namespace
 
 void MadeUpFiles::Generate(const Sink& sink) const {
-  GenerateIndex(*this, sink);
+  if (indexed) GenerateIndex(*this, sink);
 
   const uint64_t first = Raw(File(0));
   const uint64_t end = Raw(File(files()));

@@ -18,6 +18,8 @@ struct MadeUpFiles {
 
   uint64_t directories = 0;
   uint64_t layout_period = 1;  // Each file whose number is a multiple of this has a group.
+  // With the index from devices to groups, a server sets about repairing them all.
+  bool indexed = false;
 
   uint64_t files() const { return directories * kFilesPerDirectory; }
   static InodeId Directory(uint64_t number) { return InodeId{Raw(kRootInode) + 1 + number}; }

@@ -15,12 +15,13 @@
 #include "base/threads.h"
 #include "cli/config.h"
 #include "cli/process.h"
-#include "proto/meta.pb.h"
+#include "proto/meta_wire.h"
 #include "tests/meta/made_up_files.h"
 
 namespace redfs::testing {
 namespace {
 
+constexpr size_t kAttachingAtOnce = 50;
 constexpr int kRightsPerReturn = 64;
 constexpr Duration kRenewalPeriod = std::chrono::milliseconds(2500);
 
@@ -33,13 +34,15 @@ class SimulatedMount final : public Service {
   SimulatedMount(const MadeUpFiles& tree, uint64_t directory)
       : tree_(tree), directory_(MadeUpFiles::Directory(directory)) {}
 
-  Task<absl::Status> Attach(Transport& transport, Address server) {
+  Task<absl::Status> Attach(Transport& transport, Address server, TaskScope& renewals) {
     CO_ASSIGN_OR_RETURN(connection_, co_await transport.Connect(server, this));
     wire::AttachRequest request;
     request.set_mount(id_);
     request.set_is_new(true);
     request.set_attempt(1);
-    co_return (co_await Call<wire::AttachReply>(wire::META_ATTACH, request)).status();
+    CO_RETURN_IF_ERROR((co_await Call<wire::AttachReply>(wire::META_ATTACH, request)).status());
+    renewals.Spawn(Renew(renewals));
+    co_return absl::OkStatus();
   }
 
   Task<> Renew(TaskScope& scope) {
@@ -148,9 +151,12 @@ Task<absl::Status> Run(std::string cluster, MadeUpFiles tree, uint64_t count) {
   TaskScope renewals;
   absl::Status status;
   while (mounts.size() < count && status.ok()) {
-    SimulatedMount& mount = mounts.emplace_back(tree, mounts.size() * tree.directories / count);
-    status = co_await mount.Attach(*transport, config.metadata_servers.front());
-    if (status.ok()) renewals.Spawn(mount.Renew(renewals));
+    std::vector<Task<absl::Status>> attaching;
+    while (mounts.size() < count && attaching.size() < kAttachingAtOnce) {
+      SimulatedMount& mount = mounts.emplace_back(tree, mounts.size() * tree.directories / count);
+      attaching.push_back(mount.Attach(*transport, config.metadata_servers.front(), renewals));
+    }
+    status = co_await AllOf(std::move(attaching));
   }
   if (status.ok()) status = co_await Obey(mounts);
   co_await renewals.Stop();
