@@ -123,7 +123,8 @@ void HeldDelegations::Reclaim(wire::AttachRequest& request) {
   absl::erase_if(held_, [](const auto& entry) { return entry.second.state == State::kIdle; });
   for (auto& [inode, held] : held_) {
     if (held.state != State::kInUse || held.lost) continue;
-    *request.add_delegations() = ToWire(inode, held.delegation.epoch);
+    wire::Delegation& claim = *request.add_delegations() = ToWire(inode, held.delegation.epoch);
+    claim.set_version(Raw(held.delegation.state.version));
     // Should its use end before the reply comes, it must not stay on as idle.
     held.wanted_back = held.delegation.epoch;
   }

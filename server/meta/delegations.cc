@@ -189,7 +189,9 @@ Task<absl::StatusOr<std::vector<InodeId>>> Delegations::Reclaim(
     if (ErrnoOf(record.status()) != ESTALE && ErrnoOf(file.status()) != ESTALE) {
       CO_RETURN_IF_ERROR(record.status());
       CO_RETURN_IF_ERROR(file.status());
-      if (file->epoch() == claim.epoch() && Holds(mount, inode, epoch)) continue;
+      // On an old copy of the metadata, the next commit would leave a hole where the lost ones were.
+      const bool rolled_back = file->version() < claim.version();
+      if (file->epoch() == claim.epoch() && !rolled_back && Holds(mount, inode, epoch)) continue;
     }
     Return(mount, inode, epoch);
     lost.push_back(inode);
