@@ -149,7 +149,8 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, dict[str,
 def report(results: dict[str, dict[str, Figures]]) -> None:
     for back_end, sizes in results.items():
         small, large, each = sizes["small"], sizes["large"], sizes["each_file"]
-        print(f"\n{f'{back_end}, {MOUNTS} mounts':26}{small['files']:>12,.0f}{large['files']:>12,.0f}"
+        print(f"\n{f'{back_end}, {MOUNTS} mounts':26}"
+              f"{small['files']:>12,.0f}{large['files']:>12,.0f}"
               "  ratio (target 0.70)  CPU us a call: server, database")
         for call in CALLS:
             rates = small[f"{call}_per_s"], large[f"{call}_per_s"]

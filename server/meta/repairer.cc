@@ -115,7 +115,7 @@ Task<> Repairer::KeepSurveying() {
       }
       Publish(*std::move(survey));
       surveys_done_ = number;
-    } else if (!tasks_.stopping() && limiter.Allow()) {
+    } else if (!tasks_.stopping() && !absl::IsUnavailable(survey.status()) && limiter.Allow()) {
       LogError("cannot look for groups to repair: {}", survey.status());
     }
     earliest = end + (survey.ok() ? end - start : kWatchfulPeriod);

@@ -16,8 +16,10 @@ namespace {
 
 constexpr Duration kPeriod = std::chrono::seconds(1);
 
-// Doubles up to the period, so that a server that is only starting is found at once.
+// Doubles, but stays short: a server that has just taken over counts a node as down if it does not
+// hear from it soon.
 constexpr Duration kFirstRetryDelay = std::chrono::milliseconds(20);
+constexpr Duration kLongestRetryDelay = std::chrono::milliseconds(200);
 
 Gauge reporting("store_reporting");  // Whether the last heartbeat was answered.
 Gauge failed_devices("store_failed_devices");
@@ -85,7 +87,7 @@ Task<> Heartbeat::Run() {
     if (connection_) std::exchange(connection_, nullptr)->Close();
     server = (server + 1) % servers.size();
     co_await wake_.WaitFor(retry_delay);
-    retry_delay = std::min(2 * retry_delay, kPeriod);
+    retry_delay = std::min(2 * retry_delay, kLongestRetryDelay);
   }
 }
 

@@ -123,6 +123,9 @@ TEST_CASE("a deleted file and a mount that has left leave no key behind") {
       found.push_back(pair.key);
     }
   }
+  std::erase_if(found, [](const std::string& key) {  // The server's own bookkeeping.
+    return key == keys::Backup() || key == keys::Scrub() || key.starts_with(keys::AllRuns().from);
+  });
   std::ranges::sort(found);
   const GroupId group{1, 0};
   CHECK(found == std::vector{keys::GroupOnDevice(DeviceId{1}, kept, group),

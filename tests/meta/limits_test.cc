@@ -114,7 +114,7 @@ TEST_CASE("a commit that leaves a block in too many pieces changes nothing") {
     delta.extents.push_back(Extent::Hole((2 * i) + 1, (2 * i) + 2));
   }
   const Epoch epoch = Must(Await(mount.AcquireDelegation(file))).epoch;
-  CHECK(Errno(mount.Commit(file, epoch, delta)) == EINVAL);
+  CHECK(absl::IsInvalidArgument(Await(mount.Commit(file, epoch, delta)).status()));
   CHECK(Must(Await(mount.FetchLayout(file, 0, true))).extents.size() == 1);
 }
 

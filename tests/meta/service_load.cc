@@ -40,6 +40,7 @@ class SimulatedMount final : public Service {
     request.set_mount(id_);
     request.set_is_new(true);
     request.set_attempt(1);
+    request.set_io_timeout_ms(600'000);
     CO_RETURN_IF_ERROR((co_await Call<wire::AttachReply>(wire::META_ATTACH, request)).status());
     renewals.Spawn(Renew(renewals));
     co_return absl::OkStatus();

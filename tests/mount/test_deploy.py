@@ -88,9 +88,9 @@ class Rack:
     def cut(self, name, *spared):
         rules = "".join(f"ip saddr {ADDRESSES[other]} accept; ip daddr {ADDRESSES[other]} accept; "
                         for other in spared)
-        chains = "".join(
-            f"chain {hook} {{ type filter hook {hook} priority 0; {side} lo accept; {rules}drop; }}\n"
-            for hook, side in (("input", "iif"), ("output", "oif")))
+        chains = "".join(f"chain {hook} {{ type filter hook {hook} priority 0; "
+                         f"{side} lo accept; {rules}drop; }}\n"
+                         for hook, side in (("input", "iif"), ("output", "oif")))
         self.hosts[name].run("nft", "-f", "-", input=f"table inet cut {{\n{chains}}}\n")
 
     def mend(self, name):
@@ -136,7 +136,7 @@ def test_the_cluster_of_the_manual_survives_its_servers(rack, capsys):
     rack.follow(setup)
     wait_until(lambda: sum(device["up"] for device in rack.status().get("devices", [])) == 6)
     report = rack.shell("client1", "redfs status /etc/redfs").stdout
-    print(report)
+    assert "2 copies" in report and "Problem:" not in report, report
     password = (rack.home / "meta1/redfs/pgpass").read_text().strip().split(":")[-1]
     assert rack.shell("db1", "cd /; runuser -u postgres -- psql -Atc \"SELECT bool_and(ssl) FROM "
                       "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE usename = 'redfs'\""
@@ -205,7 +205,6 @@ def test_the_cluster_of_the_manual_survives_its_servers(rack, capsys):
     rack.hosts["client1"].run(sys.executable, HERE / "deploy_load.py", "check",
                               *(f"{name}={count}" for name, count in zip(CLIENTS, rounds)))
     rack.shell("client1", "redfs fsck /etc/redfs")
-    assert "2 copies" in report and "Problem:" not in report
     assert password not in report + "".join(rack.logs().values())
     with capsys.disabled():
         print(f"\n{sum(rounds)} rounds, none lost. The longest pause (the target is 15 s):")

@@ -80,6 +80,7 @@ def test_up_names_what_is_wrong_with_the_database(own_postgres, scratch):
     assert "fsync = off" in refusal(*up, url)
 
 
+@pytest.mark.full
 def test_a_cluster_moves_from_rocksdb_to_three_databases(postgres, make_cluster):
     cluster = make_cluster(nodes=3)
     mount = cluster.mount()

@@ -10,8 +10,7 @@ from conftest import RUN, cluster_maker
 MODULES = ["test_shared_names", "test_shared_writing", "test_locks", "test_takeover",
            "test_history"]
 QUICK = {"test_names_visible_at_once", "test_open_file_outlives_its_name",
-         "test_creation_has_one_winner", "test_append_from_two_mounts",
-         "test_fcntl_locks_carry_data"}
+         "test_append_from_two_mounts", "test_fcntl_locks_carry_data"}
 
 
 @pytest.fixture

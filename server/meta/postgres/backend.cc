@@ -102,7 +102,8 @@ class LeasedTerm final : public Term {
     while (co_await tasks_.Sleep(tenure_.lease() / kIdleChecksPerLease)) {
       const Instant quiet_since = std::max(began_at, demand_.called_at);
       const Duration patience = std::max<Duration>(tenure_.lease(), std::chrono::seconds(3));
-      if (tenure_.valid() && parts_.front()->committer().knocked_at() > quiet_since + patience) {
+      const bool wanted = parts_.front()->committer().knocked_at() > quiet_since + patience / 3;
+      if (tenure_.valid() && wanted && Clock::now() > quiet_since + patience) {
         let_go_ = true;
         demand_.yielded_at = Clock::now();
         tenure_.End("calls reach a standby, and none reach this server");
