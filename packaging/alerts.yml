@@ -56,6 +56,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Some data has lacked its full protection for six hours.
+      - alert: RedfsCompactionFailing
+        expr: increase(redfs_meta_failed_moves_total[15m]) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Moving data keeps failing, so overwritten space is not coming back.
       - alert: RedfsDeletionsHeld
         expr: redfs_cluster_deletions_held == 1
         for: 5m

@@ -39,7 +39,8 @@ def test_init_takes_names_and_addresses_and_replaces_nothing(scratch):
 
 
 @pytest.mark.parametrize("servers, message", [
-    ("a,a:7400", "twice"), ("0.0.0.0", "machine's"), ("a:0", "port"), ("a:99999", "not an address")])
+    ("a,a:7400", "twice"), ("0.0.0.0", "machine's"), ("a:0", "port"),
+    ("a:99999", "not an address")])
 def test_init_makes_nothing_of_bad_servers(scratch, servers, message):
     assert message in refusal("init", scratch / "etc", "--metadata", servers)
     assert not (scratch / "etc").exists()
@@ -64,7 +65,7 @@ def test_join_leaves_nothing_of_bad_input(config, scratch):
     assert "does not exist" in refusal(*join, "/dev/no-such-disk", "--size=1G")
     assert "twice" in refusal(*join, disk, f"{scratch}/./disk", "--size=1G")
     assert "--metrics" in refusal(*join, disk, "--size=1G", "--metrics=a:b")
-    assert "class" in refusal(*join, disk, "--size=1G", "--class", "")
+    assert "name: it is empty" in refusal(*join, disk, "--size=1G", "--name", "")
     assert "redfs init" in refusal("join", "meta", scratch)
     assert sorted(path.name for path in scratch.rglob("*")) == [
         "cluster.key", "cluster.toml", "etc"]

@@ -1,4 +1,4 @@
-"""meson install, pip install, manual pages and completion. packaging/try-debs tries the packages."""
+"""meson install, pip install, manual pages and completion. See also packaging/try-debs."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def test_pip_installs_from_a_git_url(scratch):
     source.mkdir()
     run("cp", "-a", *(ROOT / name for name in ("meson.build", "setup.py", "setup.cfg",
                                                "pyproject.toml", "usrbio")), source)
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
+    for command in ("init", "add .", "-c user.name=test -c user.email=a@localhost commit -m all"):
         run("git", *command.split(), cwd=source)
     install_for(sys.executable, scratch / "site", os.environ, f"git+{source.as_uri()}")
     found = run(sys.executable, "-c", "import redfs; print(redfs.Ring.__name__, redfs.__file__)",

@@ -211,7 +211,7 @@ def test_top_shows_a_user_no_name_that_they_may_not_list(folder):
     with opened(folder / "private/handed-over", os.O_WRONLY | os.O_CREAT) as handed, \
             opened(REDFS) as program, \
             repeating(lambda: (folder / "roots-own").write_bytes(b"x")), \
-            subprocess.Popen(["sh", "-c", f"cd {folder}; {writes}"], stdin=handed, user=USER) as job:
+            subprocess.Popen(["sh", "-c", writes], cwd=folder, stdin=handed, user=USER) as job:
         def look():
             return run(f"/proc/self/fd/{program}", "top", folder, "-d", "0.2", "--json",
                        pass_fds=[program], user=USER, group=USER, extra_groups=[]).stdout
