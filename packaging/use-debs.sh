@@ -47,6 +47,6 @@ bash -c 'source /usr/share/bash-completion/completions/redfs && complete -p redf
 step "Removal"
 umount /mnt
 redfs down /srv/redfs
-apt-get -qq -y purge 'redfs-*' 'libredfs*' python3-redfs >/apt.log
+apt-get -qq -y -o Dpkg::Use-Pty=0 purge 'redfs-*' 'libredfs*' python3-redfs >/apt.log
 [[ ! -e /usr/bin/redfs && ! -L /sbin/mount.redfuse && ! -e /usr/lib/python3/dist-packages/redfs ]]
 echo "The packages work."
