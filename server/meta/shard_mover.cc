@@ -140,6 +140,7 @@ void ShardMover::Count(const ShardMove& move) {
 
 Task<absl::StatusOr<bool>> ShardMover::NoteDamage(InodeId inode, GroupId group,
                                                   ShardLocation shard) {
+  if (!context_.nodes.HasDevice(shard.device)) co_return false;  // It is lost, with all the rest.
   CO_ASSIGN_OR_RETURN(const bool named, co_await Transact(context_.stores.FilesOf(inode),
                                                           MarkDamaged, inode, group, shard));
   if (!named) co_return false;
