@@ -1,14 +1,19 @@
 #include "server/meta/repairer.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/log.h"
+#include "base/metrics.h"
 #include "server/meta/name_tree.h"
 
 namespace redfs::meta {
 namespace {
 
 using namespace std::chrono_literals;
+
+Gauge degraded_groups("meta_degraded_groups");  // Those that lack a shard.
+Gauge unreadable_groups("meta_unreadable_groups");
 
 constexpr Duration kTick = 100ms;
 
@@ -61,7 +66,11 @@ void Repairer::Start() {
   tasks_.Spawn(KeepWorking());
 }
 
-Task<> Repairer::Stop() { return tasks_.Stop(); }
+Task<> Repairer::Stop() {
+  co_await tasks_.Stop();
+  degraded_groups.Set(0);
+  unreadable_groups.Set(0);
+}
 
 bool Repairer::IsCurrent(const Survey& survey, bool fresh) {
   return survey.devices && survey.damage_notes == mover_.damage_notes() &&
@@ -150,6 +159,8 @@ void Repairer::Publish(Survey survey) {
   }
   if (survey.due_groups() > survey_.due_groups()) retry_now_ = true;
   if (survey.due.empty()) last_round_ = {};
+  degraded_groups.Set(std::reduce(survey.lacking.begin(), survey.lacking.end()));
+  unreadable_groups.Set(survey.unreadable);
   survey_ = std::move(survey);
 }
 

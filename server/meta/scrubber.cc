@@ -96,7 +96,7 @@ bool Scrubber::IsRoundDue() const {
 }
 
 Task<> Scrubber::Run() {
-  while (co_await tasks_.Sleep(kTick)) {
+  for (bool awake = true; awake; awake = co_await tasks_.Sleep(kTick)) {
     if (record_.wanted_round() > record_.finished_round()) {
       co_await RunRound();
     } else if (IsRoundDue()) {

@@ -6,7 +6,7 @@
 #include "base/metrics.h"
 #include "proto/meta_wire.h"
 #include "proto/upkeep.pb.h"
-#include "server/meta/file_table.h"
+#include "server/meta/file_change.h"
 #include "server/meta/group_index.h"
 
 namespace redfs::meta {
@@ -18,11 +18,26 @@ Counter damaged_shards("meta_damaged_shards_total");
 
 constexpr Duration kSnapshotLifetime = std::chrono::milliseconds(100);
 
-std::vector<ShardLocation> NewShards(const ShardMove& move) {
+// Returns false if the group is no longer `move.before`.
+Task<absl::StatusOr<bool>> ReplaceShards(Transaction& transaction, const ShardMove& move,
+                                         DeviceSet& freed) {
+  CO_ASSIGN_OR_RETURN(wire::FileRecord file, co_await ReadFile(transaction, move.inode));
+  FileChange change(transaction, move.inode, std::move(file), freed);
+  CO_ASSIGN_OR_RETURN(auto* const group, co_await change.OpenGroup(move.before.id));
+  if (group->stored != move.before) co_return false;
+  group->group = move.after;
+  change.NoteMove();
+  CO_RETURN_IF_ERROR((co_await change.Finish()).status());
+  co_return true;
+}
+
+Task<absl::Status> QueueNewShards(Transaction& transaction, const ShardMove& move,
+                                  DeviceSet& freed) {
   std::vector<ShardLocation> shards = move.after.Shards();
   const std::vector<ShardLocation> old = move.before.Shards();
   std::erase_if(shards, [&](const auto& shard) { return std::ranges::count(old, shard) > 0; });
-  return shards;
+  QueueDeadShards(transaction, shards, freed);
+  co_return absl::OkStatus();
 }
 
 }  // namespace
@@ -43,6 +58,7 @@ std::shared_ptr<const DeviceStates> ShardMover::Devices(bool fresh) {
 }
 
 Task<absl::StatusOr<bool>> ShardMover::Run(ShardMove move) {
+  REDFS_CHECK(move.before.closed);
   const GroupId id = move.before.id;
   CO_ASSIGN_OR_RETURN(auto stored, co_await Transact(context_.stores.FilesOf(move.inode), FindGroup,
                                                      move.inode, id));
@@ -99,33 +115,24 @@ Task<absl::Status> ShardMover::Rebuild(const ShardMove& move, MountId writer) {
   co_return absl::OkStatus();
 }
 
-// Nobody waits for the recalls. A mount that has yet to hear of the change finds the old shards
-// unchanged, or finds them gone and fetches the layout again.
+// Nobody waits for the mounts. One that has yet to hear of the change finds the old shards as they
+// were, or finds them gone and fetches the layout again.
 Task<absl::StatusOr<bool>> ShardMover::Commit(const ShardMove& move) {
-  Grants::Change change(context_.grants, MountId{});
-  change.Touch(move.inode, wire::RIGHT_CONTENT);
-  change.SendRecalls();
   DeviceSet freed;
   const absl::StatusOr<bool> replaced =
-      co_await Transact(context_.stores.FilesOf(move.inode), ReplaceShards, move.inode, move.before,
-                        move.after, freed);
+      co_await Transact(context_.stores.FilesOf(move.inode), ReplaceShards, move, freed);
   context_.dead_shards.NoteQueued(freed);
   if (ErrnoOf(replaced.status()) == ESTALE) co_return false;
+  if (replaced.value_or(false)) context_.grants.TellMoved(move.inode);
   co_return replaced;
 }
 
 Task<absl::Status> ShardMover::Discard(const ShardMove& move) {
-  std::vector<KeyValue> puts;
-  std::vector<std::string> no_deletes;
   DeviceSet freed;
-  for (const ShardLocation& shard : NewShards(move)) {
-    puts.push_back({keys::DeadShard(shard), ""});
-    freed.insert(shard.device);
-  }
-  CO_RETURN_IF_ERROR(co_await WriteOnce(context_.stores.FilesOf(move.inode), std::move(puts),
-                                        std::move(no_deletes)));
+  const absl::Status queued =
+      co_await Transact(context_.stores.FilesOf(move.inode), QueueNewShards, move, freed);
   context_.dead_shards.NoteQueued(freed);
-  co_return absl::OkStatus();
+  co_return queued;
 }
 
 void ShardMover::Count(const ShardMove& move) {

@@ -10,8 +10,9 @@ import threading
 
 import pytest
 
-from cluster import await_exit, redfs, redfs_json, wait_until
-from helpers import KIB, MIB, data, opened, same
+from cluster import await_exit, redfs, redfs_json, run, wait_until
+from drives import await_shards, equip, loop_device
+from helpers import KIB, MIB, counting, data, opened, same
 
 PAGE = 4 * KIB
 SIZES = [100, 5000, 20 * KIB, 100 * KIB, 256 * KIB, MIB + 1, 5 * MIB + 12345]
@@ -136,9 +137,11 @@ def test_two_wiped_nodes_are_refilled_and_then_two_others_can_die(cluster, mount
     wait_until(lambda: fsck(cluster)["ok"], "fsck to pass")
     assert await_protected(cluster)["repaired_shards"] >= 2 * 8
     await_no_waste(cluster)
+    with counting(mount) as grown:
+        check_files(mount, files)
+    assert grown["client_rebuilt_bytes_total"] == 0  # Its cached layouts have gone.
 
     cluster.kill("node1", "node4")
-    check_files(mount, files)  # With the layouts that it had cached.
     check_files(mount.remount(), files)
     check_files(mount / "wide", wide)
 
@@ -283,6 +286,29 @@ def test_an_open_group_is_closed_and_repaired_with_its_redo(cluster, writer):
     assert reader.layout("log")["groups"][0]["closed"]
     cluster.kill(third, next(node for node in cluster.nodes if node not in (first, second, third)))
     same((reader.remount() / "log").read_bytes(), contents)
+
+
+@pytest.mark.skipif(not os.access("/dev/loop-control", os.W_OK), reason="needs loop devices")
+def test_the_shards_of_a_failed_drive_are_rebuilt_at_once(scratch, make_cluster):
+    with loop_device(scratch / "backing", 1024 * MIB) as path:
+        cluster = make_cluster(nodes=3, size="1G")
+        equip(cluster, {"node1": ({}, [{"path": "device", "size": "1G"}, {"path": path}])})
+        mount = cluster.mount()
+        files = write_files(mount, sizes=[8 * KIB], copies=30)
+        await_shards(cluster, "node1")
+        os.truncate(scratch / "backing", 0)
+        run("losetup", "--set-capacity", path)
+
+        def write_until_it_fails():
+            files.update(write_files(mount, sizes=[8 * KIB + len(files)], copies=1))
+            return "FAILED" in redfs("status", cluster.config).stdout
+
+        wait_until(write_until_it_fails, "the failure to be reported")
+        await_upkeep(cluster, "the repair", lambda s: s["repaired_shards"] and s["protected"])
+        cluster.kill("node2", "node3")
+        check_files(mount.remount(), files)
+        mount.unmount()
+        cluster.down()
 
 
 def test_a_node_is_added_and_another_drained_and_removed_while_files_are_written(cluster, mount):
