@@ -57,7 +57,7 @@ Task<absl::StatusOr<std::optional<Group>>> FindGroup(Transaction& transaction, I
                                                      GroupId id) {
   const std::string key = keys::Group(inode, id);
   CO_ASSIGN_OR_RETURN(const auto record, co_await GetRecord<wire::GroupRecord>(transaction, key));
-  if (!record) co_return std::optional<Group>();
+  if (!record) co_return std::nullopt;
   CO_ASSIGN_OR_RETURN(std::optional<Group> group, FromWire(record->group()));
   co_return group;
 }

@@ -37,6 +37,11 @@ std::map<DeviceId, int64_t> MeasureExcess(const DeviceStates& devices) {
   return excess;
 }
 
+bool IsOwed(const std::map<DeviceId, int64_t>& excess, DeviceId device) {
+  const auto found = excess.find(device);
+  return found != excess.end() && -found->second >= kLeastShareBytes;
+}
+
 }  // namespace
 
 Task<absl::Status> Rebalancer::Load() {
@@ -74,8 +79,7 @@ void Rebalancer::Report(wire::UpkeepStatus& status) {
   Excess excess = excess_.empty() ? MeasureExcess(*devices) : excess_;
   uint64_t left = 0;
   for (const DeviceId device : Newcomers(*devices)) {
-    status.set_rebalancing(status.rebalancing() || !excess_.empty() ||
-                           -excess[device] >= kLeastShareBytes);
+    status.set_rebalancing(status.rebalancing() || !excess_.empty() || IsOwed(excess, device));
     left += std::max<int64_t>(0, -excess[device]);
   }
   if (status.rebalancing()) status.set_rebalance_bytes_left(left);
@@ -85,10 +89,10 @@ Task<> Rebalancer::Run() {
   // A heartbeat's worth of calm, so that the usage includes what repair has just written.
   constexpr int kCalmTicks = 3;
   int calm_ticks = 0;
+  std::shared_ptr<const DeviceStates> seen;
   while (co_await tasks_.Sleep(kTick)) {
     const std::shared_ptr<const DeviceStates> devices = mover_.Devices();
-    const std::vector<DeviceId> newcomers = Newcomers(*devices);
-    calm_ticks = repairer_.idle() && !newcomers.empty() ? calm_ticks + 1 : 0;
+    if (std::exchange(seen, devices) == devices && calm_ticks == 0) continue;
 
     // A drain that is undone leaves a newcomer.
     std::set<DeviceId> settled = settled_;
@@ -96,6 +100,15 @@ Task<> Rebalancer::Run() {
       const DeviceInfo* device = devices->Find(id);
       return device == nullptr || device->draining;
     });
+    std::vector<DeviceId> newcomers = Newcomers(*devices);
+    if (!newcomers.empty()) {
+      const Excess excess = MeasureExcess(*devices);
+      for (const DeviceId device : newcomers) {
+        if (!IsOwed(excess, device)) settled.insert(device);
+      }
+      std::erase_if(newcomers, [&](DeviceId device) { return settled.contains(device); });
+    }
+    calm_ticks = !newcomers.empty() && repairer_.idle() ? calm_ticks + 1 : 0;
     absl::Status status;
     if (calm_ticks >= kCalmTicks) {
       status = co_await Fill(devices, newcomers);
@@ -112,9 +125,7 @@ Task<> Rebalancer::Run() {
 
 Task<absl::Status> Rebalancer::Fill(std::shared_ptr<const DeviceStates> devices,
                                     std::vector<DeviceId> newcomers) {
-  Excess excess = MeasureExcess(*devices);
-  std::erase_if(newcomers, [&](DeviceId device) { return -excess[device] < kLeastShareBytes; });
-  if (newcomers.empty()) co_return absl::OkStatus();
+  const Excess excess = MeasureExcess(*devices);
   LogInfo("moving shards to {} new devices", newcomers.size());
   excess_ = excess;
   failure_ = {};

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 Gauge degraded_groups("meta_degraded_groups");  // Those that lack a shard.
 Gauge unreadable_groups("meta_unreadable_groups");
 
-constexpr Duration kTick = 100ms;
+constexpr Duration kTick = 200ms;
 
 // Surveys are repeated because files are deleted, and because a writer may yet commit a group on a
 // device that has just gone. However large the cluster, they take a bounded part of the time.
@@ -67,22 +67,22 @@ void Repairer::Start() {
 }
 
 Task<> Repairer::Stop() {
+  wake_.NotifyAll();
   co_await tasks_.Stop();
   degraded_groups.Set(0);
   unreadable_groups.Set(0);
 }
 
-bool Repairer::IsCurrent(const Survey& survey, bool fresh) {
-  return survey.devices && survey.damage_notes == mover_.damage_notes() &&
-         survey.devices->SameStates(*mover_.Devices(fresh));
+bool Repairer::IsCurrent() {
+  return survey_.devices && survey_.damage_notes == mover_.damage_notes() &&
+         survey_.devices->SameStates(*mover_.Devices());
 }
 
-bool Repairer::idle() {
-  return IsCurrent(survey_, /*fresh=*/false) && survey_.due_groups() <= last_round_.stuck;
-}
+bool Repairer::idle() { return IsCurrent() && survey_.due_groups() <= last_round_.stuck; }
 
 void Repairer::Report(wire::UpkeepStatus& status) {
-  status.set_surveyed(IsCurrent(survey_, /*fresh=*/true));
+  const std::shared_ptr<const DeviceStates> devices = mover_.Devices(/*fresh=*/true);
+  status.set_surveyed(IsCurrent());
   status.mutable_groups_lacking()->Add(survey_.lacking.begin(), survey_.lacking.end());
   status.set_unreadable_groups(survey_.unreadable);
   status.set_waiting_groups(survey_.waiting);
@@ -91,7 +91,7 @@ void Repairer::Report(wire::UpkeepStatus& status) {
   if (status.stuck_groups() > 0) status.set_stuck_reason(fmt::format("{}", last_round_.cause));
 
   std::map<std::string, uint64_t> draining;
-  for (const DeviceInfo& device : mover_.Devices()->map().devices) {
+  for (const DeviceInfo& device : devices->map().devices) {
     if (!device.draining) continue;
     const auto counted = survey_.draining.find(device.node);
     draining[device.node] = counted != survey_.draining.end() ? counted->second : 0;
@@ -112,7 +112,7 @@ Task<> Repairer::KeepSurveying() {
   LogLimiter limiter;
   while (co_await tasks_.Sleep(kTick)) {
     const Instant start = Clock::now();
-    const bool changed = !IsCurrent(survey_, /*fresh=*/false);
+    const bool changed = !IsCurrent();
     if (start < (changed || surveys_done_ < surveys_wanted_ ? earliest : due_at)) continue;
 
     const uint64_t number = ++surveys_begun_;
@@ -124,6 +124,7 @@ Task<> Repairer::KeepSurveying() {
       }
       Publish(*std::move(survey));
       surveys_done_ = number;
+      wake_.NotifyAll();
     } else if (!tasks_.stopping() && !absl::IsUnavailable(survey.status()) && limiter.Allow()) {
       LogError("cannot look for groups to repair: {}", survey.status());
     }
@@ -167,8 +168,12 @@ void Repairer::Publish(Survey survey) {
 Task<> Repairer::KeepWorking() {
   Duration delay = kFirstRetryDelay;
   Instant retry_at;
-  while (co_await tasks_.Sleep(kTick)) {
-    if (survey_.due.empty() || (!retry_now_ && Clock::now() < retry_at)) continue;
+  while (!tasks_.stopping()) {
+    if (survey_.due.empty() || (!retry_now_ && Clock::now() < retry_at)) {
+      const Duration pause = survey_.due.empty() ? kCalmPeriod : kTick;
+      co_await wake_.WaitFor(pause);
+      continue;
+    }
     if (std::exchange(retry_now_, false)) delay = kFirstRetryDelay;
 
     Round round;
@@ -198,7 +203,7 @@ Task<> Repairer::KeepWorking() {
 // Waits for a survey that begins after this call.
 Task<> Repairer::AwaitSurvey() {
   surveys_wanted_ = surveys_begun_ + 1;
-  while (surveys_done_ < surveys_wanted_ && !tasks_.stopping()) co_await tasks_.Sleep(kTick);
+  while (surveys_done_ < surveys_wanted_ && !tasks_.stopping()) co_await wake_.Wait();
 }
 
 Task<absl::Status> Repairer::WorkOn(int spare, Round& round, TaskScope& jobs) {

@@ -53,7 +53,8 @@ class Repairer {
     absl::Status cause;
   };
 
-  bool IsCurrent(const Survey& survey, bool fresh);
+  // Whether the latest survey has seen all that is known of devices and damage.
+  bool IsCurrent();
   Task<> KeepSurveying();
   Task<absl::StatusOr<Survey>> TakeSurvey();
   void Publish(Survey survey);
@@ -76,6 +77,7 @@ class Repairer {
   Round last_round_;
   bool retry_now_ = false;  // Something has happened that may let stuck groups be repaired.
   std::set<InodeId> closing_;
+  Condition wake_;
   TaskScope tasks_;
 };
 

@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 Counter refuted_reports("meta_refuted_damage_reports_total");
 
 constexpr Duration kTick = 100ms;
+constexpr Duration kSchedulePeriod = 1s;
 constexpr Duration kStorePeriod = 5s;
 constexpr Duration kRetryDelay = 500ms;
 constexpr Duration kPatienceOnDemand = 5s;  // Somebody waits for the round to end.
@@ -60,6 +61,11 @@ Task<absl::Status> Scrubber::Load() {
   co_return co_await Store();
 }
 
+Task<> Scrubber::Stop() {
+  wake_.NotifyAll();
+  co_await tasks_.Stop();
+}
+
 Task<absl::Status> Scrubber::Store() {
   const Mutex::Guard guard = co_await storing_.Lock();
   co_return co_await PutOnce(context_.stores.names(), keys::Scrub(), record_.SerializeAsString());
@@ -82,6 +88,7 @@ Task<absl::StatusOr<uint64_t>> Scrubber::StartRound(bool on_demand) {
   for (const DeviceInfo& device : mover_.Devices(/*fresh=*/true)->map().devices) {
     (*record_.mutable_cursors())[Raw(device.id)] = keys::GroupsOnDevice(device.id).from;
   }
+  wake_.NotifyAll();
   CO_RETURN_IF_ERROR(co_await Store());
   co_return round;
 }
@@ -96,12 +103,15 @@ bool Scrubber::IsRoundDue() const {
 }
 
 Task<> Scrubber::Run() {
-  for (bool awake = true; awake; awake = co_await tasks_.Sleep(kTick)) {
+  while (!tasks_.stopping()) {
     if (record_.wanted_round() > record_.finished_round()) {
       co_await RunRound();
+      co_await tasks_.Sleep(kTick);
     } else if (IsRoundDue()) {
       const absl::StatusOr<uint64_t> round = co_await StartRound(/*on_demand=*/false);
       if (!round.ok()) LogError("cannot store the progress of scrub: {}", round.status());
+    } else {
+      co_await wake_.WaitFor(kSchedulePeriod);
     }
   }
 }

@@ -21,7 +21,7 @@ class Scrubber {
   // Takes up the round that the last run left.
   Task<absl::Status> Load();
   void Start() { tasks_.Spawn(Run()); }
-  Task<> Stop() { return tasks_.Stop(); }
+  Task<> Stop();
 
   // Starts a round from the beginning, in place of any that is in progress. Returns its number.
   Task<absl::StatusOr<uint64_t>> StartRound(bool on_demand);
@@ -52,6 +52,7 @@ class Scrubber {
   std::set<ShardLocation> confirming_;
   uint64_t confirmed_ = 0;
   uint64_t refuted_ = 0;
+  Condition wake_;
   TaskScope tasks_;
 };
 

@@ -16,7 +16,9 @@ Counter repaired_shards("meta_repaired_shards_total");
 Counter moved_shards("meta_moved_shards_total");
 Counter damaged_shards("meta_damaged_shards_total");
 
+// A snapshot of many devices lasts longer, so that making them takes a bounded part of the time.
 constexpr Duration kSnapshotLifetime = std::chrono::milliseconds(100);
+constexpr Duration kLifetimePerDevice = std::chrono::microseconds(500);
 
 // Returns false if the group is no longer `move.before`.
 Task<absl::StatusOr<bool>> ReplaceShards(Transaction& transaction, const ShardMove& move,
@@ -43,7 +45,7 @@ Task<absl::Status> QueueNewShards(Transaction& transaction, const ShardMove& mov
 }  // namespace
 
 std::shared_ptr<const DeviceStates> ShardMover::Devices(bool fresh) {
-  if (fresh || !devices_ || Clock::now() - devices_at_ > kSnapshotLifetime) {
+  if (fresh || Clock::now() >= devices_until_) {
     ClusterMap map = FromWire(context_.nodes.Map());
     std::vector<DeviceId> overdue;
     for (const DeviceInfo& device : map.devices) {
@@ -52,7 +54,8 @@ std::shared_ptr<const DeviceStates> ShardMover::Devices(bool fresh) {
       }
     }
     devices_ = std::make_shared<const DeviceStates>(std::move(map), overdue);
-    devices_at_ = Clock::now();
+    devices_until_ =
+        Clock::now() + kSnapshotLifetime + kLifetimePerDevice * std::ssize(devices_->map().devices);
   }
   return devices_;
 }

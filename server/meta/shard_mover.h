@@ -53,7 +53,7 @@ class ShardMover {
   const UpkeepContext& context_;
   const Duration repair_delay_;
   std::shared_ptr<const DeviceStates> devices_;
-  Instant devices_at_;
+  Instant devices_until_;
   uint64_t damage_notes_ = 0;
   Totals totals_;
   std::mt19937_64 random_{RandomId()};
