@@ -21,8 +21,8 @@ constexpr Duration kSnapshotLifetime = std::chrono::milliseconds(100);
 constexpr Duration kLifetimePerDevice = std::chrono::microseconds(500);
 
 // Returns false if the group is no longer `move.before`.
-Task<absl::StatusOr<bool>> ReplaceShards(Transaction& transaction, const ShardMove& move,
-                                         DeviceSet& freed) {
+Task<absl::StatusOr<bool>> SwapShards(Transaction& transaction, const ShardMove& move,
+                                      DeviceSet& freed) {
   CO_ASSIGN_OR_RETURN(wire::FileRecord file, co_await ReadFile(transaction, move.inode));
   FileChange change(transaction, move.inode, std::move(file), freed);
   CO_ASSIGN_OR_RETURN(auto* const group, co_await change.OpenGroup(move.before.id));
@@ -123,7 +123,7 @@ Task<absl::Status> ShardMover::Rebuild(const ShardMove& move, MountId writer) {
 Task<absl::StatusOr<bool>> ShardMover::Commit(const ShardMove& move) {
   DeviceSet freed;
   const absl::StatusOr<bool> replaced =
-      co_await Transact(context_.stores.FilesOf(move.inode), ReplaceShards, move, freed);
+      co_await Transact(context_.stores.FilesOf(move.inode), SwapShards, move, freed);
   context_.dead_shards.NoteQueued(freed);
   if (ErrnoOf(replaced.status()) == ESTALE) co_return false;
   if (replaced.value_or(false)) context_.grants.TellMoved(move.inode);
