@@ -410,25 +410,6 @@ void QueueDeadShards(Transaction& transaction, const std::vector<ShardLocation>&
   }
 }
 
-Task<absl::StatusOr<bool>> ReplaceShards(Transaction& transaction, InodeId inode,
-                                         const Group& before, const Group& after,
-                                         DeviceSet& freed) {
-  REDFS_CHECK(before.closed && after.closed && before.id == after.id);
-  CO_ASSIGN_OR_RETURN(wire::FileRecord file, co_await ReadFile(transaction, inode));
-  const std::string key = keys::Group(inode, before.id);
-  CO_ASSIGN_OR_RETURN(auto record, co_await GetRecord<wire::GroupRecord>(transaction, key));
-  if (!record) co_return false;
-  CO_ASSIGN_OR_RETURN(const Group stored, FromWire(record->group()));
-  if (stored != before) co_return false;
-
-  TrackShards(transaction, inode, before.id, &before, &after, freed);
-  *record->mutable_group() = ToWire(after);
-  PutRecord(transaction, key, *record);
-  file.set_version(file.version() + 1);
-  PutRecord(transaction, keys::File(inode), file);
-  co_return true;
-}
-
 Purge Purge::Of(InodeId inode) {
   return {inode, keys::Blocks(inode, 0, kMaxBlocks), keys::GroupsOf(inode)};
 }

@@ -79,11 +79,6 @@ Task<absl::StatusOr<uint64_t>> MoveExtents(Transaction& transaction, InodeId ino
 void QueueDeadShards(Transaction& transaction, const std::vector<ShardLocation>& shards,
                      DeviceSet& freed);
 
-// Gives a closed group other shards for the same bytes, unless it is no longer `before`. Raises the
-// file's version, so that mounts fetch its layout again.
-Task<absl::StatusOr<bool>> ReplaceShards(Transaction& transaction, InodeId inode,
-                                         const Group& before, const Group& after, DeviceSet& freed);
-
 // Where the deletion of a file has got to.
 struct Purge {
   InodeId inode{};
