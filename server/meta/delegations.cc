@@ -16,6 +16,16 @@ wire::RecallRequest RecallOf(InodeId inode, Epoch epoch, bool urgent) {
   return request;
 }
 
+// The reads may suspend, and a file that is erased meanwhile has no epoch left to refuse with.
+Task<absl::StatusOr<wire::Content>> CommitIfHeld(Transaction& transaction, MountId mount,
+                                                 const wire::CommitRequest& request,
+                                                 DeviceSet& freed,
+                                                 const std::function<bool()>& holds) {
+  auto content = co_await CommitFile(transaction, mount, request, freed);
+  if (!holds()) co_return DelegationLostError();
+  co_return content;
+}
+
 // A holder that returns a file has closed its groups, but one that was fenced has not.
 Task<absl::Status> CloseAbandonedGroups(Transaction& transaction, InodeId inode, DeviceSet& freed) {
   CO_ASSIGN_OR_RETURN(const wire::FileRecord file, co_await ReadFile(transaction, inode));
@@ -130,7 +140,9 @@ Task<absl::StatusOr<wire::Inode>> Delegations::Commit(Caller caller,
   change.SendRecalls();
   DeviceSet freed;
   const auto entry = committing_.emplace(mount, inode);
-  auto committed = co_await Transact(stores_.FilesOf(inode), CommitFile, mount, request, freed);
+  const std::function<bool()> holds = [&] { return Holds(mount, inode, Epoch{request.epoch()}); };
+  auto committed =
+      co_await Transact(stores_.FilesOf(inode), CommitIfHeld, mount, request, freed, holds);
   committing_.erase(entry);
   CO_ASSIGN_OR_RETURN(wire::Content content, std::move(committed));
   dead_shards_.NoteQueued(freed);
@@ -189,7 +201,8 @@ Task<absl::StatusOr<std::vector<InodeId>>> Delegations::Reclaim(
     if (ErrnoOf(record.status()) != ESTALE && ErrnoOf(file.status()) != ESTALE) {
       CO_RETURN_IF_ERROR(record.status());
       CO_RETURN_IF_ERROR(file.status());
-      // On an old copy of the metadata, the next commit would leave a hole where the lost ones were.
+      // On an old copy of the metadata, the next commit would leave a hole where the lost ones
+      // were.
       const bool rolled_back = file->version() < claim.version();
       if (file->epoch() == claim.epoch() && !rolled_back && Holds(mount, inode, epoch)) continue;
     }

@@ -65,6 +65,7 @@ Task<absl::StatusOr<wire::ChangeReply>> ChangeOnce(Transaction& transaction, con
   }
 
   CO_ASSIGN_OR_RETURN(wire::ChangeReply reply, co_await ChangeTree(transaction, request, version));
+  CO_RETURN_IF_ERROR(caller.CheckCurrent());  // The reads may have suspended.
   wire::ResultRecord result;
   result.set_sequence(request.sequence());
   result.set_inode(reply.subject());

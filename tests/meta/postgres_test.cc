@@ -387,6 +387,21 @@ TEST_CASE("files are spread over the databases, and a wrong one is refused untou
   CHECK(rig.Status().inodes == meta::keys::kInodesPerRun + 2);
 }
 
+TEST_CASE("a change that waits for the database is not made once its caller has gone") {
+  Rig rig;
+  rig.options().term_lease = 1min;
+  rig.Restart();
+  const std::string& database = rig.options().database;
+  MetaClient& mount = rig.Mount({.io_timeout = 2s});
+  MakeFile(mount, kRootInode, "first");
+  Sql(database, "ALTER TABLE redfs_records RENAME TO away");
+  CHECK(Errno(mount.Create(kRootInode, "late", {.mode = S_IFREG, .delegate = true})) == EIO);
+  Sql(database, "ALTER TABLE away RENAME TO redfs_records");
+  // This takes the same slot, and so waits for the one before.
+  AwaitCondition([&] { return Errno(mount.Create(kRootInode, "next", {.mode = S_IFREG})) != EIO; });
+  CHECK(Errno(rig.Mount().Lookup(kRootInode, "late")) == ENOENT);
+}
+
 TEST_CASE("a standby answers layout fetches, and takes over when the active server stops") {
   Rig rig;
   Standby standby(rig.options());

@@ -39,3 +39,5 @@ for module in MODULES:
             globals()[name] = copy_of(test) if name in QUICK else pytest.mark.full(copy_of(test))
 del test
 assert QUICK <= set(globals())
+globals()["test_history_of_three_mounts"].pytestmark = [
+    pytest.mark.full.mark, pytest.mark.parametrize("steps", [300]).mark]

@@ -97,8 +97,8 @@ Task<absl::Status> Reader::Run(Round& round) {
   const size_t values_at = statements.size();
   if (!round.keys.empty()) statements.push_back(SelectKeys(round.keys));
   if (begins) {
-    statements.insert(statements.begin(),
-                      {Statement("BEGIN ISOLATION LEVEL REPEATABLE READ"), SelectPosition()});
+    statements.insert(statements.begin(), {Statement("BEGIN ISOLATION LEVEL REPEATABLE READ"),
+                                           SelectPosition(least.identity)});
   }
   if (latest) statements.emplace_back("COMMIT");
   CO_ASSIGN_OR_RETURN(round.rows, co_await link_.Run(std::move(statements), kRoundLimit));

@@ -16,11 +16,12 @@ constexpr uint64_t kFormat = 1;
 // Servers that start together take turns at making the tables.
 constexpr const char* kLockSchema = "SELECT pg_advisory_xact_lock(x'7265646673'::bigint)";
 
+// The key leads to the one live row past the dead ones that a long snapshot has left.
 constexpr const char* kCreateHead = R"(
   CREATE TABLE IF NOT EXISTS redfs_head (
     format bigint NOT NULL,
     cluster bigint NOT NULL,
-    identity bigint NOT NULL,
+    identity bigint PRIMARY KEY,
     holds_names boolean NOT NULL,
     file_databases text NOT NULL,
     term bigint NOT NULL DEFAULT 0,
@@ -179,7 +180,11 @@ Statement SelectRange(const KeyRange& range, size_t limit) {
   return select;
 }
 
-Statement SelectPosition() { return Statement("SELECT identity, term, sequence FROM redfs_head"); }
+Statement SelectPosition(uint64_t identity) {
+  Statement select("SELECT identity, term, sequence FROM redfs_head WHERE identity = $1");
+  select.Number(identity);
+  return select;
+}
 
 Position PositionOf(const Rows& rows) {
   if (rows.size() != 1) return {};

@@ -65,7 +65,7 @@ Task<absl::StatusOr<Receipt>> Apply(Link& link, Position after, uint64_t beat, c
 // Reading. Keys and ranges give rows of a key and a value.
 Statement SelectKeys(const std::vector<std::string_view>& keys);
 Statement SelectRange(const KeyRange& range, size_t limit);
-Statement SelectPosition();
+Statement SelectPosition(uint64_t identity);
 Position PositionOf(const Rows& rows);
 
 // How many copies a commit has when it returns, as a phrase for an operator.

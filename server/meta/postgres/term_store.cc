@@ -258,7 +258,9 @@ std::unique_ptr<KvStore> TermStore::Snapshot() {
 // Commits wait meanwhile, so that the snapshots of several databases fit together.
 Task<> TermStore::Open(std::shared_ptr<View> view, Sequence last) {
   absl::Status status = co_await committer_.AwaitDurable(last);
-  if (status.ok()) status = (co_await view->reader.Query(SelectPosition())).status();
+  if (status.ok())
+    status =
+        (co_await view->reader.Get(std::vector<std::string>())).status();  // Begins the snapshot.
   committer_.Resume();
   view->opened = status;
   view->changed.NotifyAll();
