@@ -2,15 +2,15 @@
 
 import argparse
 import contextlib
+import ctypes
 import importlib
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmark_common import (MIB, Cluster, Figures, build_python_package, new_cluster, progress,
@@ -51,49 +51,61 @@ def through_ring(path: Path) -> Iterator[Calls]:
         yield lambda offset: ring.write([(file, offset, block)]), lambda: ring.sync(file)
 
 
-def longest_call(calls: Calls, syncs: list[int], stop: threading.Event) -> float:
-    write, sync = calls
-    longest = 0.0
-    for number in itertools.count(1):
-        if stop.wait(PAUSE_SECONDS):
-            break
-        start = time.monotonic()
-        write(number * MIB)
-        if number % WRITES_PER_SYNC == 0:
-            sync()
-            syncs[0] += 1
-        longest = max(longest, time.monotonic() - start)
-    return longest
+class Writer:
+    """A process of its own: `redfs up` would wait for ever to close a file that it inherited."""
+
+    def __init__(self, opened: contextlib.AbstractContextManager[Calls]) -> None:
+        self.syncs = multiprocessing.RawValue(ctypes.c_int64)
+        self.longest = multiprocessing.RawValue(ctypes.c_double)
+        self.stopping = multiprocessing.Event()
+        self.process = multiprocessing.get_context("fork").Process(target=self.run, args=[opened])
+        self.process.start()
+
+    def run(self, opened: contextlib.AbstractContextManager[Calls]) -> None:
+        """A write and the sync that follows it count as one call."""
+        with opened as (write, sync):
+            for number in itertools.count(1):
+                if self.stopping.wait(PAUSE_SECONDS):
+                    break
+                start = time.monotonic()
+                write(number * MIB)
+                if number % WRITES_PER_SYNC == 0:
+                    sync()
+                    self.syncs.value += 1
+                self.longest.value = max(self.longest.value, time.monotonic() - start)
+
+    def await_progress(self) -> None:
+        wanted = self.syncs.value + 3
+        while self.syncs.value < wanted and self.process.is_alive():
+            time.sleep(PAUSE_SECONDS)
+
+    def finish(self) -> float:
+        self.process.join()
+        if self.process.exitcode != 0:
+            sys.exit("a writer failed")
+        return float(self.longest.value)
 
 
 def strike(cluster: Cluster, number: int, servers: list[str], seconds: float) -> Figures:
-    """The fault lasts until both writers have gone on. A write and its sync count as one call."""
-    stop = threading.Event()
-    with (through_fuse(cluster.path / "fuse") as fuse, through_ring(cluster.path / "ring") as ring,
-          ThreadPoolExecutor() as pool):
-        syncs = {"fuse": [0], "ring": [0]}
-        writers = {name: pool.submit(longest_call, calls, syncs[name], stop)
-                   for name, calls in {"fuse": fuse, "ring": ring}.items()}
-
-        def await_progress() -> None:
-            for name, count in syncs.items():
-                wanted = count[0] + 3
-                while count[0] < wanted and not writers[name].done():
-                    time.sleep(PAUSE_SECONDS)
-
-        try:
-            await_progress()
-            cluster.signal(number, *servers)
-            time.sleep(seconds)
-            if "meta" in servers:
-                cluster.up()
-            await_progress()
-        finally:
-            stop.set()
-            if number == signal.SIGSTOP:
-                cluster.signal(signal.SIGCONT, *servers)
+    """The fault lasts until both writers have gone on."""
+    writers = {"fuse": Writer(through_fuse(cluster.path / "fuse")),
+               "ring": Writer(through_ring(cluster.path / "ring"))}
+    try:
+        for writer in writers.values():
+            writer.await_progress()
+        cluster.signal(number, *servers)
+        time.sleep(seconds)
+        if "meta" in servers:
             cluster.up()
-        return {name: writer.result() for name, writer in writers.items()}
+        for writer in writers.values():
+            writer.await_progress()
+    finally:
+        for writer in writers.values():
+            writer.stopping.set()
+        if number == signal.SIGSTOP:
+            cluster.signal(signal.SIGCONT, *servers)
+        cluster.up()
+    return {name: writer.finish() for name, writer in writers.items()}
 
 
 def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
