@@ -8,6 +8,7 @@
 #include "base/metrics.h"
 #include "proto/meta_wire.h"
 #include "server/meta/file_change.h"
+#include "server/meta/key_pager.h"
 #include "server/meta/keys.h"
 #include "server/meta/move_plan.h"
 
@@ -49,6 +50,30 @@ Task<absl::Status> MarkOverhang(Transaction& transaction, InodeId inode, GroupId
   group->record.set_overhang(true);
   const auto finished = co_await change.Finish();
   co_return finished.status();
+}
+
+Task<absl::StatusOr<std::vector<wire::GroupRecord>>> ReadIndexedGroups(
+    Transaction& transaction, const std::vector<KeyValue>& index) {
+  std::vector<wire::GroupRecord> records;
+  for (const KeyValue& pair : index) {
+    const keys::IndexedGroup entry = keys::OfGroupOnDevice(pair.key);
+    const std::string key = keys::Group(entry.inode, entry.group);
+    CO_ASSIGN_OR_RETURN(auto record, co_await GetRecord<wire::GroupRecord>(transaction, key));
+    if (record) records.push_back(*std::move(record));
+  }
+  co_return records;
+}
+
+Task<absl::Status> ForEachGroupOn(KvStore& files, DeviceId device, InodeId inode,
+                                  std::function<void(const wire::GroupRecord&)> visit) {
+  KeyPager pager(files, {keys::GroupOnDevice(device, inode, {}),
+                         keys::GroupOnDevice(device, inode, {UINT64_MAX, UINT64_MAX})});
+  while (!pager.done()) {
+    CO_ASSIGN_OR_RETURN(const std::vector<KeyValue> page, co_await pager.Next());
+    CO_ASSIGN_OR_RETURN(const auto records, co_await Transact(files, ReadIndexedGroups, page));
+    for (const wire::GroupRecord& record : records) visit(record);
+  }
+  co_return absl::OkStatus();
 }
 
 }  // namespace
@@ -200,7 +225,10 @@ Task<absl::StatusOr<OrphanSweep::Findings>> OrphanSweep::LookUp(
       }
     }
   };
-  CO_RETURN_IF_ERROR(co_await ForEachGroup(context_.stores.FilesOf(inode), inode, visit));
+  // The index spares reading all of a large file's groups for each device, but condemns nothing.
+  KvStore& files = context_.stores.FilesOf(inode);
+  CO_RETURN_IF_ERROR(co_await ForEachGroupOn(files, device, inode, visit));
+  if (!unnamed.empty()) CO_RETURN_IF_ERROR(co_await ForEachGroup(files, inode, visit));
   CO_RETURN_IF_ERROR(parsed);
   for (const auto& entry : unnamed) findings.unnamed.push_back(entry.second);
   co_return findings;

@@ -251,6 +251,25 @@ def test_the_sweep_spares_a_live_writer(make_cluster):
     assert fsck(cluster)["ok"]
 
 
+@pytest.mark.full
+def test_a_node_that_returns_after_its_repair_is_emptied(make_cluster):
+    cluster = make_cluster(nodes=7)
+    cluster.configure("meta", compaction_delay=0.3, repair_delay=0, rebalance=False)
+    mount = cluster.mount()
+    contents = data(MIB)
+    (mount / "f").write_bytes(contents)
+    node = mount.layout("f")["groups"][0]["shards"][0]["node"]
+    cluster.kill(node)
+    wait_until(lambda: cluster.status()["upkeep"]["repaired_shards"] == 1, "the repair")
+    redfs("remove-node", cluster.config, node)  # So that no order to delete waits for it.
+    wait_until(lambda: cluster.status()["pending_shard_deletions"] == 0)
+    (cluster.directory / f"{node}.removed").unlink()
+    cluster.up()
+    wait_until(lambda: cluster.status()["reclaim"]["orphan_shards"] == 1, "the sweep")
+    wait_until(lambda: cluster.status()["used_bytes"] == MIB * PARITY)
+    same((mount.remount() / "f").read_bytes(), contents)
+
+
 def test_narrow_groups_are_widened_by_their_policy(make_cluster):
     cluster = start(make_cluster)
     mount = cluster.mount()
