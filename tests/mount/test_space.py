@@ -18,7 +18,7 @@ PARITY = 1.5
 
 
 def start(make_cluster, compaction_delay=0.3, **settings):
-    cluster = make_cluster()
+    cluster = make_cluster(size="768M")  # Room for three times the largest file.
     cluster.configure("meta", compaction_delay=compaction_delay, **settings)
     return cluster
 
