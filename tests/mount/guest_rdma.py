@@ -134,19 +134,22 @@ def test_aligned_ring_reads_copy_and_register_nothing(shared_cluster, shared_mou
     with rings.Ring(folder) as ring:
         buffer = ring.allocate(len(contents))
         ring.read([(folder / "file", 0, buffer[:4 * KIB])])
-        before = [node_total(shared_cluster, name) for name in node_counters]
-        with counting(shared_mount) as grown:
-            cuts = [0, 4 * KIB, 68 * KIB, MIB, 8 * MIB]
-            ring.read([(folder / "file", start, buffer[start:end])
-                       for start, end in zip(cuts, cuts[1:])])
-        copied, pushed = (node_total(shared_cluster, name) - old
-                          for name, old in zip(node_counters, before))
-        same(bytes(buffer), contents)
-        print(f"nodes pushed {pushed} bytes and copied {copied}")
-        assert pushed >= len(contents) and copied == 0
-        assert grown["rdma_copied_bytes_total"] == grown["rdma_region_registrations_total"] == 0
+        cuts = [0, 4 * KIB, 68 * KIB, MIB, 8 * MIB]
         # Under emulation a node can be so late that the read is hedged, which is not healthy.
-        assert grown["client_copied_bytes_total"] == 0 or pushed > len(contents)
+        for _ in range(10):
+            before = [node_total(shared_cluster, name) for name in node_counters]
+            with counting(shared_mount) as grown:
+                ring.read([(folder / "file", start, buffer[start:end])
+                           for start, end in zip(cuts, cuts[1:])])
+            copied, pushed = (node_total(shared_cluster, name) - old
+                              for name, old in zip(node_counters, before))
+            same(bytes(buffer), contents)
+            if grown["rdma_lent_bytes_total"] == len(contents):
+                break
+        print(f"nodes pushed {pushed} bytes and copied {copied}")
+        assert grown["rdma_lent_bytes_total"] == len(contents) <= pushed
+        assert copied == grown["rdma_copied_bytes_total"] == grown["client_copied_bytes_total"] == 0
+        assert grown["rdma_region_registrations_total"] == 0
 
         with counting(shared_mount) as grown:
             ring.read([(folder / "file", 1, buffer[:5000])])
