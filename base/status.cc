@@ -24,7 +24,8 @@ absl::Status ErrnoError(int error_number, std::string_view context) {
 }
 
 absl::Status WithErrno(absl::Status status, int error_number) {
-  status.SetPayload(kErrnoPayload, absl::Cord(std::to_string(error_number)));
+  const std::string number = std::to_string(error_number);
+  status.SetPayload(kErrnoPayload, absl::Cord(number));
   return status;
 }
 

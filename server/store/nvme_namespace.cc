@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr auto kPlacementDirective = static_cast<nvme_directive_dtype>(2);
+constexpr int kPlacementDirective = 2;  // Newer than libnvme's enum.
 constexpr uint64_t kMaxCommandBytes = kMiB;
 
 // A zeroed, page-aligned place for a structure that the drive fills in.
@@ -100,7 +100,8 @@ std::vector<uint16_t> EnablePlacement(const NvmeNamespace& drive) {
   const int fd = drive.fd.get();
   const Answer<nvme_id_directives> directives;
   // Some drives have it on for good, and refuse this. So only the answer below counts.
-  nvme_directive_send_id_endir(fd, drive.id, true, kPlacementDirective, directives.get());
+  nvme_directive_send_id_endir(
+      fd, drive.id, true, static_cast<nvme_directive_dtype>(kPlacementDirective), directives.get());
   const Answer<nvme_fdp_ruh_status> status;
   if (nvme_directive_recv_identify_parameters(fd, drive.id, directives.get()) != 0 ||
       (directives->enabled[0] & (1 << kPlacementDirective)) == 0 ||

@@ -1,6 +1,7 @@
 fuzz_deps = [meta_server_dep, store_server_dep, rpc_dep]
 fuzz_lib = static_library(
   'fuzz',
+  'fmt_for_clang.cc',
   'harness.cc',
   'input.cc',
   dependencies: fuzz_deps,
