@@ -54,7 +54,7 @@ void AskForChecks(const NvmeFormat& format, nvme_uring_cmd& entry) {
   if (format.guard == NvmeFormat::Guard::kByDrive) entry.cdw3 = entry.cdw11;
 }
 
-io_uring_sqe* Send(IoOperation& io, int fd, uint32_t kind, const nvme_uring_cmd& entry) {
+void Send(IoOperation& io, int fd, uint32_t kind, const nvme_uring_cmd& entry) {
   io_uring_sqe* const submission = io.Prepare();
   io_uring_prep_rw(IORING_OP_URING_CMD, submission, fd, nullptr, 0, 0);
   submission->cmd_op = kind;
@@ -62,7 +62,6 @@ io_uring_sqe* Send(IoOperation& io, int fd, uint32_t kind, const nvme_uring_cmd&
   std::memcpy(reinterpret_cast<char*>(submission) + offsetof(io_uring_sqe, cmd), &entry,
               sizeof entry);
   commands_sent.Add();
-  return submission;
 }
 
 }  // namespace
@@ -199,11 +198,9 @@ void NvmeDevice::Submit(IoDirection direction, Command& command) const {
   const std::span<char> bytes = command.pieces[0].bytes;
   entry.addr = reinterpret_cast<uintptr_t>(bytes.data());
   entry.data_len = bytes.size();
-  io_uring_sqe* const submission = Send(command.io, drive_.fd.get(), NVME_URING_CMD_IO, entry);
-  if (const std::optional<uint16_t> index = RegisteredIndexOf(bytes)) {
-    submission->uring_cmd_flags = IORING_URING_CMD_FIXED;
-    submission->buf_index = *index;
-  }
+  // Not as a registered buffer: Linux 6.1 counts the whole rest of the registered region against
+  // the drive's limit on segments, and refuses the command.
+  Send(command.io, drive_.fd.get(), NVME_URING_CMD_IO, entry);
 }
 
 absl::Status NvmeDevice::CheckOwners(const Command& command) const {

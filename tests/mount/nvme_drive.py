@@ -69,7 +69,7 @@ def mixed(tmp_path_factory):
     cluster = Cluster(home, nodes=3, size="1G").up()
     try:
         equip(cluster, {"node1": ({}, [{"path": DRIVE}])})
-        yield cluster, cluster.mount()
+        yield cluster, cluster.mount("io_timeout=60")
     finally:
         cluster.close()
 

@@ -140,8 +140,9 @@ def test_a_drive_that_dies_leaves_its_node_serving(scratch, make_cluster):
 
 def run_with_drive(*options, only="test_"):
     tests = Path(__file__).with_name("nvme_drive.py")
-    result = guest.run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-q", "-x", tests,
-                       "-k", only, options=options, seconds=880)
+    result = guest.run("env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest",
+                       "-p", "no:cacheprovider", "-q", "-x", tests, "-k", only,
+                       options=options, seconds=880)
     print(result.stdout)
 
 
