@@ -28,6 +28,7 @@ MOUNTS = 1000
 LAYOUT_PERIOD = 16
 FILES_PER_DIRECTORY = 1000
 ROUNDS = 3
+WARM_UP_ROUNDS = {"lookup": 5, "layout": 2, "create": 1}  # The caches start empty.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,7 +118,8 @@ def load(folder: Path, directories: int, seconds: float, database: int | None) -
             return by_process
 
         for call in CALLS:
-            one_round(call)  # To warm up.
+            for _ in range(WARM_UP_ROUNDS[call]):
+                one_round(call)
             before = used()
             rounds = [one_round(call) for _ in range(ROUNDS)]
             costs = {name: (total - before.get(name, 0)) * 1e6 / sum(count for count, _ in rounds)
