@@ -43,7 +43,7 @@ def rate(scratch: Path, arguments: argparse.Namespace, name: str, **settings: in
 def compare(arguments: argparse.Namespace, rivals: dict[str, Callable[[], float]]) -> Figures:
     """The medians of interleaved runs of two loads, and the first over the second."""
     rounds = [[load() for load in rivals.values()] for _ in range(arguments.runs)]
-    first, second = map(statistics.median, zip(*rounds))
+    first, second = (statistics.median(rates[side] for rates in rounds) for side in (0, 1))
     return dict(zip(rivals, (first, second))) | {"ratio": first / second}
 
 
