@@ -70,10 +70,10 @@ def foreground(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
     """Writes and then reads a file of its own, which never lacks a shard."""
     folder = cluster.path / "foreground"
     folder.mkdir(exist_ok=True)
-    load = [*STREAM, "--time_based", f"--runtime={arguments.repair_seconds * 1000:.0f}ms",
-            "--ramp_time=2"]
-    rates = {direction: fio(folder, direction, FOREGROUND_BYTES, load, {})["mib_per_s"]
-             for direction in ("write", "read")}
+    load = [*STREAM, "--time_based", f"--runtime={arguments.repair_seconds * 1000:.0f}ms"]
+    # The files of new devices grow during the first writes, which is not repair's doing.
+    rates = {direction: fio(folder, direction, FOREGROUND_BYTES, [*load, f"--ramp_time={ramp}"],
+                            {})["mib_per_s"] for direction, ramp in (("write", 5), ("read", 1))}
     shutil.rmtree(folder)
     return rates
 
