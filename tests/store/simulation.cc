@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/loop.h"
+#include "base/simulator.h"
 #include "server/store/format.h"
 
 namespace redfs::store {
@@ -126,7 +127,7 @@ class SimulatedMachine::SimulatedIndex final : public Index {
   explicit SimulatedIndex(SimulatedMachine& machine) : machine_(machine) {}
 
   absl::StatusOr<std::string> Get(std::string_view key) override {
-    REDFS_CHECK(std::this_thread::get_id() != machine_.loop_thread_);  // It may block.
+    CheckMayBlock();
     const std::lock_guard lock(machine_.mutex_);
     RETURN_IF_ERROR(machine_.CheckPower());
     return Find(key);
@@ -149,7 +150,7 @@ class SimulatedMachine::SimulatedIndex final : public Index {
   }
 
   absl::Status Commit(const IndexBatch& batch) override {
-    REDFS_CHECK(std::this_thread::get_id() != machine_.loop_thread_);  // It may block.
+    CheckMayBlock();
     const std::lock_guard lock(machine_.mutex_);
     RETURN_IF_ERROR(machine_.Take(Step::kCommit));
     for (const auto& [key, value] : batch) {
@@ -163,6 +164,11 @@ class SimulatedMachine::SimulatedIndex final : public Index {
   }
 
  private:
+  // Under a Simulator, workers' calls run on the loop's thread too.
+  void CheckMayBlock() const {
+    REDFS_CHECK(Simulator::current || std::this_thread::get_id() != machine_.loop_thread_);
+  }
+
   std::string Find(std::string_view key) const {
     const auto found = machine_.records_.find(key);
     return found == machine_.records_.end() ? "" : found->second;
