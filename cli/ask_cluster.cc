@@ -1,6 +1,8 @@
 #include "cli/ask_cluster.h"
 
+#include "base/sync.h"
 #include "cli/values.h"
+#include "proto/standby.h"
 
 namespace redfs {
 namespace {
@@ -11,6 +13,7 @@ std::string Remedy(const ClusterConfig& config, const absl::Status& error) {
                        config.key_file);
   }
   if (absl::IsFailedPrecondition(error)) return "Run the same version of redfs everywhere.";
+  if (IsStandingBy(error)) return "If this lasts, check that they can reach PostgreSQL.";
   if (!config.local) return "Check the address, and that `redfs meta` is running there.";
   const std::string directory = config.source.substr(0, config.source.rfind('/'));
   return "If the cluster is not running, start it with: redfs up " + ShellQuote(directory);
@@ -19,10 +22,17 @@ std::string Remedy(const ClusterConfig& config, const absl::Status& error) {
 }  // namespace
 
 Task<absl::StatusOr<ClusterStatus>> AskCluster(const ClusterConfig& config,
-                                               const TransportOptions& options) {
+                                               const TransportOptions& options,
+                                               Duration takeover_wait) {
+  Backoff backoff(takeover_wait);
   const std::unique_ptr<Transport> transport = Transport::Tcp(options, nullptr);
   absl::StatusOr<ClusterStatus> answer =
       co_await FetchClusterStatus(*transport, config.metadata_servers);
+  while (IsStandingBy(answer.status())) {
+    const bool again = co_await backoff.Pause();
+    if (!again) break;
+    answer = co_await FetchClusterStatus(*transport, config.metadata_servers);
+  }
   co_await transport->Stop();
   if (!answer.ok()) {
     co_return absl::Status(answer.status().code(),

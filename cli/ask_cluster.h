@@ -8,8 +8,10 @@
 
 namespace redfs {
 
-// Tries once. An error keeps its code: Unavailable if no metadata server answers.
+// Tries once, or for `takeover_wait` while only standbys answer. An error keeps its code:
+// Unavailable if no metadata server is active.
 Task<absl::StatusOr<ClusterStatus>> AskCluster(const ClusterConfig& config,
-                                               const TransportOptions& options);
+                                               const TransportOptions& options,
+                                               Duration takeover_wait = {});
 
 }  // namespace redfs

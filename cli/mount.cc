@@ -17,6 +17,7 @@
 #include "cli/mount_settings.h"
 #include "cli/process.h"
 #include "cli/values.h"
+#include "proto/standby.h"
 #include "usrbio/service.h"
 
 namespace redfs {
@@ -90,7 +91,8 @@ class MountDaemon {
   Task<absl::Status> Serve(const OnMounted& on_mounted) {
     const MountSettings& settings = plan_.settings;
     CO_RETURN_IF_ERROR(Transport::Prepare(settings.file_system.transport));
-    const auto reached = co_await AskCluster(plan_.cluster, settings.file_system.transport);
+    const auto reached =
+        co_await AskCluster(plan_.cluster, settings.file_system.transport, kLongestTakeover);
     CO_RETURN_IF_ERROR(reached.status());
     CO_ASSIGN_OR_RETURN(const std::unique_ptr<FileSystem> file_system,
                         co_await FileSystem::Start(settings.file_system));
