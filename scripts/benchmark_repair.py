@@ -18,6 +18,7 @@ from benchmark_common import (GIB, MIB, REDFS, STREAM, Cluster, Figures, fio, gi
 DIRECT = ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=16", "--fallocate=none"]
 WIPED = ("node1", "node2")
 FOREGROUND_BYTES = GIB // 2
+WARM_UP_SECONDS = 4  # The files of new devices grow meanwhile, which is not repair's doing.
 TIME_LIMIT_SECONDS = 600
 
 
@@ -67,13 +68,19 @@ def idle_repair(cluster: Cluster) -> Figures:
 
 
 def foreground(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
-    """Writes and then reads a file of its own, which never lacks a shard."""
+    """Writes and then reads a file of its own, which never lacks a shard. Also returns how fast
+    repair was meanwhile."""
     folder = cluster.path / "foreground"
     folder.mkdir(exist_ok=True)
-    load = [*STREAM, "--time_based", f"--runtime={arguments.repair_seconds * 1000:.0f}ms"]
-    # The files of new devices grow during the first writes, which is not repair's doing.
-    rates = {direction: fio(folder, direction, FOREGROUND_BYTES, [*load, f"--ramp_time={ramp}"],
-                            {})["mib_per_s"] for direction, ramp in (("write", 5), ("read", 1))}
+
+    def rate(direction: str, seconds: float) -> float:
+        load = [*STREAM, "--time_based", f"--runtime={seconds * 1000:.0f}ms"]
+        return fio(folder, direction, FOREGROUND_BYTES, load, {})["mib_per_s"]
+
+    rate("write", WARM_UP_SECONDS)
+    before, start = repair_bytes(cluster), time.monotonic()
+    rates = {way: rate(way, arguments.repair_seconds) for way in ("write", "read")}
+    rates["repair"] = (repair_bytes(cluster) - before) / MIB / (time.monotonic() - start)
     shutil.rmtree(folder)
     return rates
 
@@ -81,9 +88,8 @@ def foreground(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
 def under_load(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
     wipe(cluster)
     run(REDFS, "up", cluster.folder)
-    before = repair_bytes(cluster)
     during = foreground(cluster, arguments)
-    if upkeep(cluster)["protected"] or repair_bytes(cluster) == before:
+    if upkeep(cluster)["protected"] or during["repair"] == 0:
         sys.exit("the repair did not run for as long as the load; raise --repair-gib")
     await_repair(cluster, time.monotonic() + TIME_LIMIT_SECONDS)
     alone = foreground(cluster, arguments)
@@ -119,6 +125,7 @@ def report(results: Figures) -> None:
     idle, disk = results["idle_mib_per_s"], results["disk_mib_per_s"]
     print(f"\nRepair: {idle:.0f} MiB/s of reads plus writes when idle, {idle / disk:.0%} of the "
           f"disk's {disk:.0f} MiB/s")
+    print(f"        {results['repair_during_mib_per_s']:.0f} MiB/s under load")
     for direction in ("write", "read"):
         during, alone = (results[f"{direction}_{when}_mib_per_s"] for when in ("during", "alone"))
         print(f"        foreground {direction}s {during:.0f} MiB/s during it and {alone:.0f} MiB/s "
