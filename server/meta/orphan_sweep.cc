@@ -158,7 +158,13 @@ Task<absl::Status> OrphanSweep::SweepPages(DeviceId device, Connection& node) {
     for (auto& file : by_file) {
       if (tasks_.stopping()) co_return absl::CancelledError("the server is stopping");
       const absl::Status status = co_await SweepFile(device, file.first, std::move(file.second));
-      if (ErrnoOf(status) != ESTALE) CO_RETURN_IF_ERROR(status);
+      if (absl::IsDataLoss(status) || absl::IsInvalidArgument(status)) {
+        // One bad record must not keep the rest of the device from being swept.
+        thread_local LogLimiter limiter;
+        if (limiter.Allow()) LogError("the sweep skips inode {}: {}", Raw(file.first), status);
+      } else if (ErrnoOf(status) != ESTALE) {
+        CO_RETURN_IF_ERROR(status);
+      }
       co_await Yield();
     }
     status_.set_swept_shards(status_.swept_shards() + page.size());
