@@ -252,7 +252,7 @@ class Server final : public ActiveServer {
   const uint64_t store_id_;
 
   NodeTable nodes_{stores_.names()};
-  Guard guard_{stores_.names(), nodes_, store_id_};
+  Guard guard_{stores_, nodes_, store_id_};
   DeadShards dead_shards_{stores_};
   Sessions sessions_{stores_.names(), options_.lease,
                      [this](MountId mount) { ForgetMount(mount); }};

@@ -17,15 +17,6 @@ constexpr Duration kMarkPeriod = std::chrono::milliseconds(250);   // At the sho
 // More than can be made between two heartbeats.
 constexpr uint64_t kInodeMargin = 1 << 24;
 
-// Returns the last inode number.
-Task<absl::StatusOr<uint64_t>> StoreMark(Transaction& transaction, uint64_t run, uint64_t mark) {
-  wire::RunRecord record;
-  record.set_mark(mark);
-  PutRecord(transaction, keys::Run(run), record);
-  CO_ASSIGN_OR_RETURN(const wire::TotalsRecord totals, co_await ReadTotals(transaction));
-  co_return totals.last_inode();
-}
-
 Task<absl::Status> StoreHold(Transaction& transaction, const wire::HoldRecord& hold,
                              uint64_t last_inode) {
   PutRecord(transaction, keys::Hold(), hold);
@@ -84,14 +75,18 @@ Task<absl::StatusOr<bool>> Guard::Remembers(uint64_t run) {
   co_return mark > 0;
 }
 
-// 0 for an unknown run.
+// That of the store which is furthest behind; 0 for a run that any of them does not know.
 Task<absl::StatusOr<uint64_t>> Guard::LastMarkOf(uint64_t run) {
   if (run == 0) co_return 0;
   if (run == witness_.run()) co_return witness_.mark();
   const std::string key = keys::Run(run);
-  CO_ASSIGN_OR_RETURN(const auto record,
-                      co_await Transact(names_, GetRecord<wire::RunRecord>, key));
-  co_return record ? record->mark() : 0;
+  uint64_t mark = UINT64_MAX;
+  for (KvStore* const store : stores_.all()) {
+    CO_ASSIGN_OR_RETURN(const auto record,
+                        co_await Transact(*store, GetRecord<wire::RunRecord>, key));
+    mark = std::min<uint64_t>(mark, record ? record->mark() : 0);
+  }
+  co_return mark;
 }
 
 Task<absl::Status> Guard::Check(const wire::Heartbeat& heartbeat) {
@@ -128,11 +123,17 @@ Task<absl::Status> Guard::Hold(wire::HoldRecord::Reason reason, std::string node
 Task<absl::Status> Guard::RaiseMark() {
   const Mutex::Guard lock = co_await marking_.Lock();
   const uint64_t changes = changes_;
-  const uint64_t run = witness_.run();
-  const uint64_t mark = witness_.mark() + 1;
-  CO_ASSIGN_OR_RETURN(const uint64_t last_inode, co_await Transact(names_, StoreMark, run, mark));
-  witness_.set_mark(mark);
-  witness_.set_last_inode(last_inode);
+  wire::RunRecord record;
+  record.set_mark(witness_.mark() + 1);
+  // In every store, since any one of them may be put back to an older state by itself.
+  std::vector<Task<absl::Status>> puts;
+  for (KvStore* const store : stores_.all()) {
+    puts.push_back(PutOnce(*store, keys::Run(witness_.run()), record.SerializeAsString()));
+  }
+  CO_RETURN_IF_ERROR(co_await AllOf(std::move(puts)));
+  CO_ASSIGN_OR_RETURN(const wire::TotalsRecord totals, co_await Transact(names_, ReadTotals));
+  witness_.set_mark(record.mark());
+  witness_.set_last_inode(totals.last_inode());
   marked_changes_ = changes;
   marked_at_ = Clock::now();
   co_return absl::OkStatus();

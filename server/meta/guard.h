@@ -1,6 +1,6 @@
 // Keeps metadata that is empty, foreign, old or restored from causing any shard to be deleted.
 //
-// Each run of the server has a random id, and a mark that rises while files change. The store
+// Each run of the server has a random id, and a mark that rises while files change. Each store
 // keeps the last mark of every run, and each data node keeps the last run and mark that it was
 // told, which is its witness. A witness that the store cannot account for shows that the store is
 // not the one the node worked with, and deletions are then held until an operator confirms.
@@ -14,6 +14,7 @@
 #include "base/sync.h"
 #include "proto/recovery.pb.h"
 #include "server/meta/node_table.h"
+#include "server/meta/stores.h"
 
 namespace redfs::meta {
 
@@ -22,7 +23,8 @@ Task<absl::Status> SkipInodes(Transaction& transaction, uint64_t used);
 
 class Guard {
  public:
-  Guard(KvStore& names, const NodeTable& nodes, uint64_t store_id) : names_(names), nodes_(nodes) {
+  Guard(const Stores& stores, const NodeTable& nodes, uint64_t store_id)
+      : stores_(stores), names_(stores.names()), nodes_(nodes) {
     witness_.set_store(store_id);
   }
 
@@ -58,6 +60,7 @@ class Guard {
   Task<absl::Status> RaiseMark();
   void NoteUsage(const wire::Heartbeat& heartbeat);
 
+  const Stores& stores_;
   KvStore& names_;
   const NodeTable& nodes_;
   wire::Witness witness_;  // Durable.

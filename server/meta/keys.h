@@ -1,6 +1,6 @@
 // Every key in the store, as docs/formats.md gives them. Numbers are big-endian, so that keys sort
 // as the numbers do. The first byte is lower case in the hierarchical namespace's store, and upper
-// case in the flat one's.
+// case in the flat one's, except that Run() is in every store.
 #pragma once
 
 #include <cstdint>

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/metrics.h"
+#include "proto/recovery.pb.h"
 #include "server/meta/keys.h"
 #include "server/meta/postgres/target.h"
 #include "tests/meta/databases.h"
@@ -348,7 +349,7 @@ TEST_CASE("files are spread over the databases, and a wrong one is refused untou
   rig.StopServer();
   const MetaOptions right = rig.options();
   for (const std::string& database : right.file_databases) {
-    CHECK(Sql(database, "SELECT count(*) FROM redfs_records") == "6");
+    CHECK(Sql(database, "SELECT count(*) FROM redfs_records") == "7");  // With the run's mark.
   }
   const std::string old_copy = CopyDatabase(right.file_databases[0]);
   rig.StartServer();
@@ -385,6 +386,38 @@ TEST_CASE("files are spread over the databases, and a wrong one is refused untou
   CHECK(Sql(right.database, "SELECT term FROM redfs_head") == term);
   rig.StartServer();
   CHECK(rig.Status().inodes == meta::keys::kInodesPerRun + 2);
+}
+
+TEST_CASE("a file database that has gone back within its term holds deletions") {
+  Rig rig;
+  wire::Heartbeat heartbeat;
+  heartbeat.set_cluster(Raw(kCluster));
+  heartbeat.set_node("node");
+  heartbeat.set_address("127.0.0.1:1");
+  heartbeat.set_witness("");
+  const auto beat = [&] {
+    RawPeer peer = rig.Connect();
+    const auto reply = Must(peer.Call<wire::HeartbeatReply>(wire::NODE_HEARTBEAT, heartbeat));
+    peer.Close();
+    heartbeat.set_witness(reply.witness());
+    return reply.witness();
+  };
+  const std::string at_copy = beat();
+  const std::string files = rig.options().file_databases[0];
+  const std::string old_copy = CopyDatabase(files);
+  MetaClient& mount = rig.Mount();
+  Write(mount, MakeFile(mount, kRootInode, "f"), WholeFile(1, 100));
+  Await(mount.Stop());
+  AwaitCondition([&] { return beat() != at_copy; });
+  rig.StopServer();
+
+  const bool gone_back = GENERATE(false, true);
+  if (gone_back) OverwriteDatabase(files, old_copy);
+  rig.StartServer();
+  beat();
+  const auto status =
+      Must(rig.Connect().Call<wire::RecoveryStatus>(wire::META_RECOVERY_STATUS, wire::Empty()));
+  CHECK(status.has_hold() == gone_back);
 }
 
 TEST_CASE("a change that waits for the database is not made once its caller has gone") {
