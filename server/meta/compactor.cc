@@ -205,36 +205,47 @@ Task<absl::StatusOr<bool>> Compactor::Walk(InodeId inode, const Policy& policy) 
 }
 
 Task<absl::Status> Compactor::Evacuate(InodeId inode, const Policy& policy, bool at_rest) {
-  KvStore& files = context_.stores.FilesOf(inode);
-  while (true) {
-    const ExtentMover::Room room = mover_.RoomFor(policy);
-    if (room.k == 0) break;
-    const GroupFilter filter = [&](const wire::GroupRecord& record) {
-      if (at_rest || room.is_short) return IsWorthMoving(record, room.k);
-      return IsWasteful(record) &&
-             record.live_bytes() * kBytesPerLiveByte <= record.group().length();
-    };
-    const uint64_t budget = std::min(room.bytes - (room.bytes / 16), kMaxEvacuationBytes);
-    CO_ASSIGN_OR_RETURN(Victims victims, co_await ChooseVictims(files, inode, filter, budget));
-    const Selection selection{[&](const wire::GroupRecord& record) {
-      return std::ranges::binary_search(victims.groups, IdFromWire<GroupId>(record.group().id()));
-    }};
-    uint64_t bytes = 0;
-    while (victims.blocks.first() < victims.blocks.end()) {
-      CO_RETURN_IF_ERROR(CheckRunning());
-      CO_ASSIGN_OR_RETURN(const MovePlan plan,
-                          co_await PlanMove(files, inode, victims.blocks, selection));
-      victims.blocks.set_first(plan.next_block);
-      if (plan.extents.empty()) continue;
-      CO_ASSIGN_OR_RETURN(const uint64_t moved,
-                          co_await mover_.Move(inode, policy, plan, room.is_short));
-      bytes += moved;
-    }
-    if (bytes == 0) break;
-    // The next round must not count on room that this one has only just taken.
-    if (room.bytes < 4 * bytes) co_await files_.Sleep(kUsageLag);
+  for (bool more = true; more;) {
+    // A round frees its victims only at its end, so rounds must not share the last of the room.
+    const bool urgent = mover_.RoomFor(policy).is_short;
+    Mutex::Guard alone;
+    if (urgent) alone = co_await urgent_round_.Lock();
+    CO_ASSIGN_OR_RETURN(more, co_await EvacuateSome(inode, policy, at_rest, urgent));
   }
   co_return absl::OkStatus();
+}
+
+// Returns whether another round is called for.
+Task<absl::StatusOr<bool>> Compactor::EvacuateSome(InodeId inode, const Policy& policy,
+                                                   bool at_rest, bool urgent) {
+  KvStore& files = context_.stores.FilesOf(inode);
+  const ExtentMover::Room room = mover_.RoomFor(policy);
+  if (room.k == 0) co_return false;
+  const GroupFilter filter = [&](const wire::GroupRecord& record) {
+    if (at_rest || urgent) return IsWorthMoving(record, room.k);
+    return IsWasteful(record) && record.live_bytes() * kBytesPerLiveByte <= record.group().length();
+  };
+  // Writers may take all but the reserve before the round ends.
+  const uint64_t sure_bytes = at_rest && !urgent ? room.bytes : room.reserved_bytes;
+  const uint64_t budget = std::min(sure_bytes - (sure_bytes / 16), kMaxEvacuationBytes);
+  CO_ASSIGN_OR_RETURN(Victims victims, co_await ChooseVictims(files, inode, filter, budget));
+  const Selection selection{[&](const wire::GroupRecord& record) {
+    return std::ranges::binary_search(victims.groups, IdFromWire<GroupId>(record.group().id()));
+  }};
+  uint64_t bytes = 0;
+  while (victims.blocks.first() < victims.blocks.end()) {
+    CO_RETURN_IF_ERROR(CheckRunning());
+    if (!urgent && mover_.RoomFor(policy).is_short) co_return true;
+    CO_ASSIGN_OR_RETURN(const MovePlan plan,
+                        co_await PlanMove(files, inode, victims.blocks, selection));
+    victims.blocks.set_first(plan.next_block);
+    if (plan.extents.empty()) continue;
+    CO_ASSIGN_OR_RETURN(const uint64_t moved, co_await mover_.Move(inode, policy, plan, urgent));
+    bytes += moved;
+  }
+  // The next round must not count on room that this one has only just taken.
+  if (room.bytes < 4 * bytes) co_await files_.Sleep(kUsageLag);
+  co_return bytes > 0;
 }
 
 // Hands the groups to a walk if they can be widened, and leaves the queue once they are gone.

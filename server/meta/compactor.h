@@ -35,6 +35,8 @@ class Compactor {
   Task<absl::Status> Work(InodeId inode, const wire::FileRecord& file, bool at_rest);
   Task<absl::StatusOr<bool>> Walk(InodeId inode, const Policy& policy);
   Task<absl::Status> Evacuate(InodeId inode, const Policy& policy, bool at_rest);
+  Task<absl::StatusOr<bool>> EvacuateSome(InodeId inode, const Policy& policy, bool at_rest,
+                                          bool urgent);
   Task<absl::StatusOr<Policy>> PolicyOf(InodeId inode);
   absl::Status CheckRunning() const;
 
@@ -43,6 +45,7 @@ class Compactor {
   const Duration delay_;
   absl::flat_hash_set<InodeId> active_;
   Condition file_done_;
+  Mutex urgent_round_;
   LogLimiter failure_log_;
   TaskScope passes_;
   TaskScope files_;

@@ -56,8 +56,10 @@ ExtentMover::Room ExtentMover::RoomFor(const Policy& policy) {
   const ClusterMap map = PartFor(policy, Map());
   const auto placement =
       ChoosePlacement(map, policy, [](DeviceId) { return DeviceState::kUsable; }, random_);
-  return {placement.ok() ? placement->geometry.k : 0,
-          UsableSpaceOf(map, /*may_use_reserve=*/true).free_bytes, IsShort(UsableSpaceOf(map))};
+  const UsableSpace space = UsableSpaceOf(map);
+  const uint64_t bytes = UsableSpaceOf(map, /*may_use_reserve=*/true).free_bytes;
+  return {placement.ok() ? placement->geometry.k : 0, bytes,
+          bytes - std::min(bytes, space.free_bytes), IsShort(space)};
 }
 
 bool ExtentMover::IsShortOfSpace() {
@@ -77,10 +79,10 @@ size_t ExtentMover::CountDomainsUp() const {
 
 Task<absl::StatusOr<uint64_t>> ExtentMover::Move(InodeId inode, const Policy& policy,
                                                  const MovePlan& plan, bool urgent) {
-  Mutex::Guard alone;
-  if (urgent) alone = co_await urgent_.Lock();
+  ++running_;
   const UpkeepPriority priority = urgent ? UpkeepPriority::kRepair : UpkeepPriority::kRoutine;
   const absl::StatusOr<uint64_t> bytes = co_await CopyAndRepoint(inode, policy, plan, priority);
+  --running_;
   last_result_ = Annotate(bytes.status(), fmt::format("inode {}", Raw(inode)));
   if (!bytes.ok()) {
     failed_moves.Add();
@@ -89,7 +91,7 @@ Task<absl::StatusOr<uint64_t>> ExtentMover::Move(InodeId inode, const Policy& po
   ++moves_;
   moved_bytes_ += *bytes;
   moved_bytes.Add(*bytes);
-  if (urgent) reclaiming_until_ = Clock::now() + kReclaimingLinger;
+  reclaiming_until_ = Clock::now() + kReclaimingLinger;
   co_return bytes;
 }
 

@@ -17,8 +17,9 @@ class ExtentMover {
  public:
   // What the devices that a policy admits can take at present.
   struct Room {
-    uint32_t k = 0;      // Of a new group; 0 if none can be made.
-    uint64_t bytes = 0;  // Of file data, the reserve included.
+    uint32_t k = 0;               // Of a new group; 0 if none can be made.
+    uint64_t bytes = 0;           // Of file data, the reserve included.
+    uint64_t reserved_bytes = 0;  // The part of that which writers cannot take.
     bool is_short = false;
   };
 
@@ -31,13 +32,13 @@ class ExtentMover {
   bool IsShortOfSpace();
   size_t CountDomainsUp() const;
 
-  // Returns how many bytes were repointed. `urgent` is for a move that frees scarce space: those
-  // run one at a time, since they share the reserve.
+  // Returns how many bytes were repointed. An `urgent` move frees scarce space, and ranks as
+  // repair.
   Task<absl::StatusOr<uint64_t>> Move(InodeId inode, const Policy& policy, const MovePlan& plan,
                                       bool urgent);
 
-  // Whether urgent moves are under way, so that a writer who finds no space should wait.
-  bool reclaiming() const { return urgent_.locked() || Clock::now() < reclaiming_until_; }
+  // Whether moves are under way, so that a writer who finds no space should wait.
+  bool reclaiming() const { return running_ > 0 || Clock::now() < reclaiming_until_; }
 
   void Describe(wire::ReclaimStatus& status) const;
 
@@ -50,7 +51,7 @@ class ExtentMover {
   const Geometry geometry_;
   const std::function<void()> on_orphans_;
   std::mt19937_64 random_{RandomId()};
-  Mutex urgent_;
+  size_t running_ = 0;
   Instant reclaiming_until_;
   uint64_t moves_ = 0;
   uint64_t moved_bytes_ = 0;
