@@ -83,6 +83,8 @@ Task<absl::StatusOr<uint64_t>> ExtentMover::Move(InodeId inode, const Policy& po
   const UpkeepPriority priority = urgent ? UpkeepPriority::kRepair : UpkeepPriority::kRoutine;
   const absl::StatusOr<uint64_t> bytes = co_await CopyAndRepoint(inode, policy, plan, priority);
   --running_;
+  // One failure is no reason to fail writers: the next try may find the space that it lacked.
+  if (bytes.ok() || last_result_.ok()) reclaiming_until_ = Clock::now() + kReclaimingLinger;
   last_result_ = Annotate(bytes.status(), fmt::format("inode {}", Raw(inode)));
   if (!bytes.ok()) {
     failed_moves.Add();
@@ -91,7 +93,6 @@ Task<absl::StatusOr<uint64_t>> ExtentMover::Move(InodeId inode, const Policy& po
   ++moves_;
   moved_bytes_ += *bytes;
   moved_bytes.Add(*bytes);
-  reclaiming_until_ = Clock::now() + kReclaimingLinger;
   co_return bytes;
 }
 

@@ -115,9 +115,11 @@ Task<absl::StatusOr<Victims>> ChooseVictims(KvStore& files, InodeId inode, Group
   KeepEmptiest(candidates);
 
   Victims victims;
+  uint64_t bytes = 0;
   for (const Candidate& candidate : candidates) {
-    if (candidate.live_bytes > budget_bytes) continue;
-    budget_bytes -= candidate.live_bytes;
+    // Half is left for the round before, whose shards may not have gone yet, unless one needs more.
+    if (bytes + candidate.live_bytes > (bytes == 0 ? budget_bytes : budget_bytes / 2)) continue;
+    bytes += candidate.live_bytes;
     victims.groups.push_back(candidate.id);
     Cover(victims.blocks, candidate.blocks);
   }
