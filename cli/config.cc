@@ -200,6 +200,13 @@ absl::StatusOr<ServerConfig<MetaOptions>> LoadMetaConfig(const std::string& path
     }
     options.listen = cluster.metadata_servers.front();
   }
+  // Each would be active, with a file system of its own on the same data nodes.
+  if (cluster.metadata_servers.size() > 1 && options.database.empty()) {
+    return BadInput(
+        "{} names several metadata servers, and they can share only PostgreSQL\nGive each the same "
+        "`database` (`redfs join meta --database URL`), or name one server in `metadata`.",
+        cluster.source);
+  }
   return config;
 }
 

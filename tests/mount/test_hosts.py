@@ -71,8 +71,17 @@ def test_join_leaves_nothing_of_bad_input(config, scratch):
         "cluster.key", "cluster.toml", "etc"]
 
 
+def test_several_metadata_servers_need_a_database(scratch):
+    redfs("init", scratch, "--metadata", "127.0.0.1:1,127.0.0.1:2")
+    join = ["join", "meta", scratch, "--listen", "127.0.0.1:1", "--state", scratch / "state"]
+    assert "--database" in refusal(*join)
+    assert not (scratch / "meta.toml").exists()
+    redfs(*join, "--database", "postgresql:///a")
+
+
 def test_a_secret_in_the_wrong_place_is_refused_and_not_repeated(config):
-    for url in ("postgresql://redfs:hunter2@localhost/a", "postgresql:///a?password=hunter2"):
+    for url in ("postgresql://redfs:hunter2@localhost/a", "postgresql:///a?password=hunter2",
+                "postgresql:///a?sslpassword=hunter2"):
         message = refusal("join", "meta", config, "--database", url)
         assert "passfile" in message and "hunter2" not in message
     key = (config / "cluster.key").read_text().strip()

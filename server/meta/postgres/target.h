@@ -19,7 +19,9 @@ class Target {
   // HOST:PORT[,HOST:PORT]/DATABASE, which is fit for logs.
   const std::string& name() const { return name_; }
 
-  bool has_password() const { return hosts_.front().contains("password"); }
+  bool has_password() const {
+    return hosts_.front().contains("password") || hosts_.front().contains("sslpassword");
+  }
 
   // One for each host, any of which may be the primary.
   const std::vector<Settings>& hosts() const { return hosts_; }
