@@ -63,7 +63,9 @@ class LeasedTerm final : public Term {
     tasks_.Spawn(YieldIfUnreachable());
     std::vector<Task<absl::Status>> starts;
     for (const auto& part : parts_) starts.push_back(part->Start());
-    co_return co_await AllOf(std::move(starts));
+    const absl::Status status = co_await AllOf(std::move(starts));
+    started_ = status.ok();
+    co_return status;
   }
 
   Stores& stores() override { return *stores_; }
@@ -83,7 +85,8 @@ class LeasedTerm final : public Term {
     co_await tasks_.Stop();
     for (size_t i = 0; i < parts_.size(); ++i) {
       co_await parts_[i]->Join();
-      databases_[i].acknowledged = parts_[i]->committer().durable();
+      // A term that never served leaves it to the next to see that a database has gone back.
+      if (started_) databases_[i].acknowledged = parts_[i]->committer().durable();
     }
     // If this fails, the lease runs out.
     if (let_go_) (co_await Release(databases_.front().link, term_, kReleaseLimit)).IgnoreError();
@@ -116,6 +119,7 @@ class LeasedTerm final : public Term {
   Tenure tenure_;
   uint64_t term_ = 0;
   bool went_back_ = false;
+  bool started_ = false;
   bool let_go_ = false;
   std::vector<std::shared_ptr<TermStore>> parts_;
   std::optional<Stores> stores_;
