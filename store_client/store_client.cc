@@ -252,6 +252,10 @@ Task<absl::Status> StoreClient::Read(ShardLocation location, const ShardRead& re
     nodes_.ReportUnavailable(location.device, *connection, reply.status());
     co_return reply.status();
   }
+  // The node's device hangs. It may recover, and nothing shows that the shard is damaged.
+  if (absl::IsDeadlineExceeded(reply.status())) {
+    co_return absl::UnavailableError(fmt::format("{}: {}", Describe(location), reply.status()));
+  }
   const absl::Status status =
       reply.ok() ? Verify(location.shard, request.offset(), read.end(), transfer, *reply)
                  : reply.status();
