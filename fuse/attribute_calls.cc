@@ -86,7 +86,8 @@ Outcome GetAttributes(Call& call) {
   MountState& mount = call.mount;
   absl::StatusOr<InodeView> view = co_await mount.names.GetAttributes(call.inode);
   KernelInode* known = mount.inodes.Find(call.inode);
-  for (int waits = 0; waits < kMaxResizeWaits && known != nullptr && Resizes::MayHideSize(*known);
+  for (int waits = 0;
+       waits < kMaxResizeWaits && view.ok() && known != nullptr && Resizes::MayHideSize(*known);
        ++waits) {
     co_await mount.resizes.AwaitTaken(mount.inodes, call.inode, call.caller.pid);
     view = co_await mount.names.GetAttributes(call.inode);
