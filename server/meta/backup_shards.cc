@@ -55,8 +55,12 @@ Task<absl::Status> ShardSink::Write(std::string bytes) {
   co_return absl::OkStatus();
 }
 
+Task<absl::Status> ShardSink::Flush() {
+  if (pending_.empty()) co_return absl::OkStatus();
+  co_return co_await WriteNextPart();
+}
+
 Task<absl::StatusOr<wire::BackupRecord>> ShardSink::Seal(Timestamp taken_at) {
-  if (!pending_.empty()) CO_RETURN_IF_ERROR(co_await WriteNextPart());
   *record_.mutable_taken_at() = ToWire(taken_at);
   const Buffer seal = Buffer::CopyOf(record_.SerializeAsString());
   CO_RETURN_IF_ERROR(co_await WritePart(0, seal));

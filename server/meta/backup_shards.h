@@ -37,7 +37,9 @@ class ShardSink final : public BackupSink {
   ShardSink(StoreClient& store, uint64_t id, uint32_t copies, const bool& cancelled);
 
   Task<absl::Status> Write(std::string bytes) override;
-  // Writes the rest and then the seal.
+  // Writes what is left of the stream.
+  Task<absl::Status> Flush();
+  // Makes it a backup that a restore would use. REQUIRES: it has been flushed.
   Task<absl::StatusOr<wire::BackupRecord>> Seal(Timestamp taken_at);
 
  private:

@@ -139,6 +139,8 @@ Task<absl::StatusOr<wire::BackupRecord>> Backups::Write(StoreClient& store, uint
   const Timestamp taken_at = Timestamp::Now();
   const Stores snapshot = stores_.Snapshot();
   CO_RETURN_IF_ERROR(co_await WriteBackup(snapshot, sink));
+  CO_RETURN_IF_ERROR(co_await sink.Flush());
+  // Not earlier: empty metadata knows no node, so its hold begins only as writing finds some.
   if (guard_.hold()) co_return absl::FailedPreconditionError(Describe(*guard_.hold()));
   co_return co_await sink.Seal(taken_at);
 }
