@@ -155,6 +155,11 @@ struct ConfirmCommand {
 
   // Metadata that accounts for less than half of the data is most likely not the one that is meant.
   static absl::Status RefuseLoss(const FsckSummary& summary) {
+    if (summary.named.bytes == 0 && summary.problems.contains(ProblemKind::kNodeDown)) {
+      return absl::FailedPreconditionError(
+          "data nodes are down, and this metadata names no shard on those that answer, so it "
+          "might delete everything\nStart them first. To go on anyway, add --force.");
+    }
     const uint64_t unnamed = summary.orphans.bytes + summary.uncommitted.bytes;
     if (unnamed <= summary.named.bytes) return absl::OkStatus();
     return absl::FailedPreconditionError(fmt::format(

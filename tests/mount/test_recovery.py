@@ -248,6 +248,11 @@ def test_wrong_metadata_repairs_nothing_until_confirmed(make_cluster):
     cluster.up()
     await_heartbeats(cluster, mount.mount(), rounds=2)
     assert fsck(cluster)["problem_counts"] == {"deletions_held": 1, "missing_shard": 1}
+
+    cluster.kill(*cluster.nodes)  # Now nobody can tell what confirming would delete.
+    assert "nodes are down" in refused("confirm", cluster.config)
+    cluster.up()
+    wait_until(lambda: "node_down" not in fsck(cluster)["problem_counts"])
     redfs("confirm", cluster.config)
     await_clean(cluster)
     check(mount, files)
