@@ -250,7 +250,9 @@ void InodeCache::Shed() {
   const Instant now = Loop::Current().now();
   std::vector<std::pair<Instant, InodeId>> idle;
   for (const auto& [inode, entry] : entries_) {
-    if (entry.kernel_trusts_until < now && !pinned(inode)) idle.emplace_back(entry.used_at, inode);
+    if (entry.kernel_trusts_until + kWakeUpAllowance < now && !pinned(inode)) {
+      idle.emplace_back(entry.used_at, inode);
+    }
   }
   const size_t wanted = std::min(DivideUp(entries_.size(), 8), kMaxShedInodes);
   if (idle.size() < wanted) {

@@ -23,8 +23,9 @@ std::vector<std::string> TakeList(Target::Settings& settings, const std::string&
   return absl::StrSplit(entry.empty() ? std::string() : entry.mapped(), ',');
 }
 
+// An empty host may come from the environment. If it means a Unix socket, sslmode is ignored.
 bool IsLocal(const std::string& host) {
-  return host.empty() || host.starts_with('/') || host.starts_with('@') || host == "localhost" ||
+  return host.starts_with('/') || host.starts_with('@') || host == "localhost" ||
          host == "127.0.0.1" || host == "::1";
 }
 
@@ -35,7 +36,7 @@ void AddDefaults(Target::Settings& settings, bool local) {
                    {"keepalives_idle", "1"},
                    {"keepalives_interval", "1"},
                    {"tcp_user_timeout", "2500"}});
-  if (!local) settings.emplace("sslmode", "require");
+  if (!local && !settings.contains("service")) settings.emplace("sslmode", "require");
   settings["target_session_attrs"] = "read-write";
 }
 
