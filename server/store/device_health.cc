@@ -35,10 +35,17 @@ class DeviceHealth::WatchedDevice final : public Device {
   }
 
   absl::Status Flush() override { return device_->Flush(); }
-  Task<absl::Status> Provision(Extent extent) override { return device_->Provision(extent); }
-  Task<absl::Status> Trim(Extent extent) override { return device_->Trim(extent); }
+  Task<absl::Status> Provision(Extent extent) override { return Time(device_->Provision(extent)); }
+  Task<absl::Status> Trim(Extent extent) override { return Time(device_->Trim(extent)); }
 
  private:
+  // Appends that need space queue behind these calls, and so start no IO that would show a hang.
+  Task<absl::Status> Time(Task<absl::Status> call) {
+    const Operation operation(health_);
+    absl::Status status = co_await call;
+    co_return status;
+  }
+
   DeviceHealth& health_;
   const std::unique_ptr<Device> device_;
 };

@@ -35,7 +35,7 @@ class DeviceHealth {
   // The device hangs while an operation has lasted for `hang_limit`.
   explicit DeviceHealth(Duration hang_limit) : hang_limit_(hang_limit) {}
 
-  // `device`, with its reads and writes noted here. It must not outlive this.
+  // `device`, with its operations noted here. It must not outlive this.
   std::unique_ptr<Device> Watch(std::unique_ptr<Device> device);
 
   // Makes the device read-only for good. The first cause is kept.

@@ -40,17 +40,21 @@ def read_pages(first, count):
 
 def find_pages(shard, count):
     """Where the shard's first pages are, going by the tags that docs/formats.md describes."""
+    def search():
+        found = {}
+        for first in range(256, 256 + 64 * MIB // PAGE, 64):
+            metadata = read_pages(first, 64)[1]
+            for number in range(64):
+                *owner, page = struct.unpack_from(">QQQ", metadata, number * METADATA)
+                if owner == [origin, serial] and page < count:
+                    found[page] = first + number
+            if len(found) == count:
+                return [found[page] for page in range(count)]
+        return None
+
     origin, serial = (int(part, 16) for part in shard.split("-"))
-    found = {}
-    for first in range(256, 256 + 64 * MIB // PAGE, 64):
-        metadata = read_pages(first, 64)[1]
-        for number in range(64):
-            *owner, page = struct.unpack_from(">QQQ", metadata, number * METADATA)
-            if owner == [origin, serial] and page < count:
-                found[page] = first + number
-        if len(found) == count:
-            return [found[page] for page in range(count)]
-    pytest.fail(f"no pages are tagged with shard {shard}")
+    # Deferred pages reach the drive later.
+    return wait_until(search, f"pages tagged with shard {shard}")
 
 
 def pages_left_by_handle():
@@ -138,7 +142,7 @@ def test_damage_that_only_the_metadata_shows_is_caught_and_rebuilt(mixed, damage
             same((mount / name).read_bytes(), contents)
         return counts["client_damaged_shard_reads_total"]
 
-    wait_until(caught, "a read that asks the drive")
+    wait_until(caught, "a read that is not hedged, and so asks the drive", seconds=120)
     assert complaint in mount.log.read_text()
     wait_until(lambda: mount.layout(name)["groups"][0]["shards"][0]["id"] != shard,
                "the shard to be rebuilt", seconds=120)

@@ -245,6 +245,22 @@ TEST_CASE("a device that hangs turns calls away until it answers again") {
   rig.MustAppend({{2, 0, 1}});
 }
 
+TEST_CASE("a device that does not finish growing hangs too") {
+  Rig rig;
+  DeviceHealth health(std::chrono::milliseconds(50));
+  const std::unique_ptr<Device> device = health.Watch(rig.machine.NewDevice());
+  rig.machine.faults.hang_growth = true;
+  TaskScope grower;
+  grower.Spawn([](Task<absl::Status> growth) -> Task<> {
+    const absl::Status status = co_await growth;
+    status.IgnoreError();
+  }(device->Provision({})));
+  testing::AwaitCondition([&] { return !health.hang().ok(); });
+  rig.machine.faults.hang_growth = false;
+  Await(grower.Join());
+  CHECK(health.hang().ok());
+}
+
 TEST_CASE("a full host is ENOSPC, until it has room again") {
   Rig rig;
   rig.machine.faults.host_full = true;

@@ -49,6 +49,7 @@ class SimulatedMachine::SimulatedDevice final : public Device {
 
   Task<absl::Status> Provision(Extent /*extent*/) override {
     co_await machine_.Delay();
+    while (machine_.faults.hang_growth) co_await Sleep(std::chrono::milliseconds(1));
     if (machine_.faults.host_full) co_return NoSpaceError("injected");
     co_return absl::OkStatus();
   }

@@ -30,7 +30,9 @@ class SimulatedMachine {
     bool fail_reads = false;
     int writes_to_fail = 0;
     bool host_full = false;
-    bool hang_reads = false;  // This one may be cleared at any time.
+    // These two may be cleared at any time.
+    bool hang_reads = false;
+    bool hang_growth = false;
   };
 
   SimulatedMachine(uint64_t data_pages, uint64_t seed);
