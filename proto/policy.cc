@@ -1,17 +1,15 @@
 #include "proto/policy.h"
 
-#include <strings.h>
-
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "proto/records.pb.h"
 
 namespace redfs {
 
 bool Policy::Admits(std::string_view class_of_device) const {
   return device_class.empty() ||
-         (device_class.size() == class_of_device.size() &&
-          strncasecmp(device_class.data(), class_of_device.data(), device_class.size()) == 0);
+         absl::EqualsIgnoreCase(device_class, {class_of_device.data(), class_of_device.size()});
 }
 
 absl::Status Policy::Validate() const {

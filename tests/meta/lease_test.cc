@@ -316,9 +316,8 @@ TEST_CASE("metadata that has gone back to a copy does not keep a mount asking fo
   MetaClient& mount = rig.Mount();
   const InodeId file = MakeFile(mount, kRootInode, "f");
   Write(mount, file, WholeFile(1, 100));
-  rig.StopServer();
+  // Taken in the same run of the server, or the mount would be refused outright.
   std::filesystem::copy(rig.options().state_directory + "/db", copy.path() + "/db");
-  rig.StartServer();
   Write(mount, file, WholeFile(2, 200));
   rig.options().state_directory = copy.path();
   rig.Restart();

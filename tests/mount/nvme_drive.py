@@ -85,6 +85,18 @@ def test_buffers_are_registered_since_the_guest_does_not_limit_locked_memory(mix
         assert int(status.split("VmPin:")[1].split()[0]) * KIB >= 64 * MIB
 
 
+def test_deleted_pages_are_deallocated(mixed):
+    """Comes while the drive is empty: gaps of under 1 MiB between shards are never trimmed."""
+    _, mount = mixed
+    (mount / "large").write_bytes(data(4 * MIB))
+    shard = next(shard for shard in mount.layout("large")["groups"][0]["shards"]
+                 if shard["node"] == "node1")
+    place = find_pages(shard["id"], 513)[512]
+    assert read_pages(place, 1)[0] != bytes(PAGE)
+    (mount / "large").unlink()
+    wait_until(lambda: read_pages(place, 1)[0] == bytes(PAGE), "the trim")
+
+
 def test_writes_carry_their_lifetimes_placement_identifier(mixed):
     def await_written(before, handle, pages):
         want = [left - (pages if number == handle else 0) for number, left in enumerate(before)]
@@ -146,17 +158,6 @@ def test_damage_that_only_the_metadata_shows_is_caught_and_rebuilt(mixed, damage
     assert complaint in mount.log.read_text()
     wait_until(lambda: mount.layout(name)["groups"][0]["shards"][0]["id"] != shard,
                "the shard to be rebuilt", seconds=120)
-
-
-def test_deleted_pages_are_deallocated(mixed):
-    _, mount = mixed
-    (mount / "large").write_bytes(data(4 * MIB))
-    shard = next(shard for shard in mount.layout("large")["groups"][0]["shards"]
-                 if shard["node"] == "node1")
-    place = find_pages(shard["id"], 513)[512]
-    assert read_pages(place, 1)[0] != bytes(PAGE)
-    (mount / "large").unlink()
-    wait_until(lambda: read_pages(place, 1)[0] == bytes(PAGE), "the trim")
 
 
 # QEMU's formats 0 to 3 have blocks of 512 bytes, and 4 to 7 of 4 KiB, with 0, 8, 16 and 64 more.
