@@ -82,7 +82,7 @@ absl::StatusOr<MemoryRegion::Pin> RegisterEverywhere(std::span<char> memory) {
 }  // namespace
 
 absl::Status RdmaResourceError(int error_number, std::string_view what) {
-  const absl::Status status = ErrnoError(error_number, fmt::format("RDMA cannot {}", what));
+  absl::Status status = ErrnoError(error_number, fmt::format("RDMA cannot {}", what));
   rlimit limit{};
   if (error_number != ENOMEM || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
       limit.rlim_cur == RLIM_INFINITY) {

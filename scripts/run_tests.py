@@ -1,15 +1,16 @@
 """Runs the linters and the tests. A failure does not stop the stages that follow."""
 
 import argparse
-import functools
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,7 +19,10 @@ import tidy
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = int(os.environ.get("JOBS", "1"))
+TEST_JOBS = min(JOBS + 1, 8)  # Tests mostly wait.
 BUILD_FLAGS = {"build": "--tests", "build-sanitize": "--sanitize"}
+BUILD_LOCKS = {folder: threading.Lock() for folder in BUILD_FLAGS}
+BUILT: dict[str, bool] = {}
 LAYER_TEST = "tests/test_layers.py"
 
 
@@ -54,9 +58,11 @@ def sources(suffixes: set[str], interpreter: bytes | None = None) -> list[Path]:
     return sorted(path for path in files if path.suffix in suffixes or is_script(path))
 
 
-@functools.cache
 def build(folder: str) -> bool:
-    return run("scripts/build", BUILD_FLAGS[folder])
+    with BUILD_LOCKS[folder]:
+        if folder not in BUILT:
+            BUILT[folder] = run("scripts/build", BUILD_FLAGS[folder])
+        return BUILT[folder]
 
 
 def pytest(*arguments: str, program: Sequence[str] = ("-m", "pytest"), **environment: str) -> Count:
@@ -101,7 +107,8 @@ def run_programs(folder: str) -> Count:
     log = Path(folder) / "meson-logs" / "testlog.json"
     log.unlink(missing_ok=True)
     succeeded = run("meson", "test", "-C", folder, "--no-rebuild", "--print-errorlogs",
-                    f"--num-processes={JOBS}", UBSAN_OPTIONS="halt_on_error=1:print_stacktrace=1")
+                    f"--num-processes={TEST_JOBS}",
+                    UBSAN_OPTIONS="halt_on_error=1:print_stacktrace=1")
     tests = map(json.loads, log.read_text().splitlines() if log.exists() else [])
     count = sum((count_catch2(test["stdout"], test["result"] == "OK") for test in tests), Count())
     return Count(count.passed, max(count.failed, int(not succeeded)))
@@ -110,7 +117,8 @@ def run_programs(folder: str) -> Count:
 def run_on_mounts(folder: str) -> Count:
     if not build(folder):
         return Count(failed=1)
-    return pytest("tests", f"--ignore={LAYER_TEST}", REDFS_BUILD=folder)
+    return pytest("tests", f"--ignore={LAYER_TEST}", f"--numprocesses={TEST_JOBS}",
+                  "--dist=loadfile", REDFS_BUILD=folder)
 
 
 def run_in_guest() -> Count:
@@ -145,12 +153,23 @@ def main() -> int:
         os.environ["REDFS_FULL"] = "1"
 
     os.chdir(ROOT)
+    names = arguments.stages or list(STAGES)
+    # What only computes fills the time in which tests wait.
+    background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,))
+    actions = {name: action for name, (_, action) in STAGES.items()}
+    if {"unit", "mount", "guest", "tidy"} & set(names):
+        build("build")
+    if any(name.startswith("sanitize") for name in names):
+        background.submit(build, "build-sanitize")
+    if "tidy" in names:
+        actions["tidy"] = background.submit(check_tidy).result
+
     total = Count()
     summary = []
-    for name in arguments.stages or STAGES:
+    for name in names:
         print(f"\n== {name}: {STAGES[name][0]}", flush=True)
         start = time.monotonic()
-        count = STAGES[name][1]()
+        count = actions[name]()
         total += count
         outcome = "FAILED" if count.failed else "ok"
         summary.append(f"{name:<16}{outcome:<8}{count.passed + count.failed:>5} results"

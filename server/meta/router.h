@@ -58,8 +58,8 @@ class Router {
   using Handler = std::function<Task<absl::StatusOr<Reply>>(Request)>;
 
   void Add(MethodId id, Handler handler) {
-    const bool is_new = handlers_.emplace(id, std::move(handler)).second;
-    REDFS_CHECK(is_new);
+    REDFS_CHECK(!handlers_.contains(id));
+    handlers_[id] = std::move(handler);
   }
 
   template <typename Message, typename Part, typename Method, typename... From>

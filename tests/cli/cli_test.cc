@@ -6,7 +6,6 @@
 #include "absl/strings/str_replace.h"
 #include "cli/config.h"
 #include "cli/files.h"
-#include "cli/hosts.h"
 #include "cli/mount_settings.h"
 #include "cli/values.h"
 #include "tests/support/support.h"
@@ -212,7 +211,7 @@ TEST_CASE_METHOD(ConfigFolder, "paths start at the folder of the file that names
   const StoreOptions store = Must(LoadStoreConfig(Write("node/s.toml", kStore))).options;
   CHECK(store.cluster == ClusterId{0xab});
   CHECK(store.transport.key.bytes == key.bytes);
-  CHECK(store.failure_domain == HostName());
+  CHECK(store.failure_domain == store.name);  // The cluster is one of `redfs up`.
   CHECK(store.listen.host == "::1");
   CHECK(store.state_directory == path + "/node/my state");
   REQUIRE(store.devices.size() == 2);
