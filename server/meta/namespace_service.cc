@@ -133,7 +133,7 @@ Task<absl::StatusOr<wire::Xattr>> NamespaceService::GetXattr(Caller /*caller*/,
 
 Task<absl::StatusOr<wire::Content>> NamespaceService::GetLayout(
     Caller /*caller*/, const wire::LayoutRequest& request) {
-  return FetchLayout(stores_, request);
+  co_return co_await FetchLayout(stores_, request);
 }
 
 Task<absl::StatusOr<wire::ChangeReply>> NamespaceService::Change(

@@ -118,6 +118,7 @@ Task<> Repairer::KeepSurveying() {
     const uint64_t number = ++surveys_begun_;
     absl::StatusOr<Survey> survey = co_await TakeSurvey();
     const Instant end = Clock::now();
+    earliest = end + (survey.ok() ? end - start : kWatchfulPeriod);
     if (survey.ok()) {
       if (changed || !survey->lacking.empty() || !survey->due.empty()) {
         watchful_until = end + kWatchfulFor;
@@ -128,7 +129,6 @@ Task<> Repairer::KeepSurveying() {
     } else if (!tasks_.stopping() && !absl::IsUnavailable(survey.status()) && limiter.Allow()) {
       LogError("cannot look for groups to repair: {}", survey.status());
     }
-    earliest = end + (survey.ok() ? end - start : kWatchfulPeriod);
     due_at = end + std::max(end < watchful_until ? kWatchfulPeriod : kCalmPeriod,
                             kRestPerSurveyTime * (end - start));
   }

@@ -64,7 +64,7 @@ absl::StatusOr<IndexDirectories> FindIndexes(const StoreOptions& options) {
     const auto id = ReadIndexLabel(entry->path(), options.cluster);
     if (id.ok()) indexes[*id] = entry->path();
     if (id.ok() || absl::IsNotFound(id.status())) continue;
-    const absl::Status status =
+    absl::Status status =
         Annotate(id.status(), fmt::format("cannot use index {}", entry->path().string()));
     if (!IsDeviceFault(status)) return status;
     LogError("{}", status);

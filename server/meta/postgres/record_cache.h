@@ -38,7 +38,7 @@ class RecordCache {
     }
     shard.old.erase(key);
     shard.young_bytes += Cost(key, value);
-    return shard.young.emplace(key, std::move(value)).first->second;
+    return shard.young[key] = std::move(value);
   }
 
  private:
