@@ -91,7 +91,8 @@ void Space::StartTrimming() {
 
 Task<> Space::TrimWhileNeeded() {
   while (allocator_.MayHaveSurplus()) {
-    if (!co_await trimmer_.Sleep(trim_period_)) break;
+    const bool running = co_await trimmer_.Sleep(trim_period_);
+    if (!running) break;
     allocator_.EndPeriod();
     while (!trimmer_.stopping()) {
       const Mutex::Guard guard = co_await resizing_.Lock();

@@ -60,7 +60,8 @@ Task<> Committer::Run() {
     }
     if (batches_.empty()) batches_.emplace_back();
     committing_ = true;
-    if (!co_await Commit(batches_.front().writes)) break;
+    const bool committed = co_await Commit(batches_.front().writes);
+    if (!committed) break;
     committing_ = false;
     ++position_.sequence;
     Writes writes = std::move(batches_.front().writes);

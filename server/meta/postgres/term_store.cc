@@ -302,7 +302,9 @@ Task<absl::Status> TermStore::AskRedundancy() {
 }
 
 Task<> TermStore::WatchRedundancy() {
-  while (co_await tasks_.Sleep(kRedundancyPeriod)) {
+  while (true) {
+    const bool running = co_await tasks_.Sleep(kRedundancyPeriod);
+    if (!running) break;
     const absl::Status asked = co_await AskRedundancy();
     if (!asked.ok()) redundancy_ = fmt::format("unknown: {}", asked);
   }
