@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <filesystem>
+#include <ranges>
 #include <thread>
 
 #include "cli/backup.h"
@@ -104,20 +105,20 @@ class Restorer {
   // The newest that can be read, unless one is named.
   absl::Status FromNodes() {
     const meta::StoredBackups backups = loop_.Run(meta::FindBackups(store_));
-    for (auto backup = backups.rbegin(); backup != backups.rend(); ++backup) {
-      if (command_.backup && *command_.backup != std::to_string(backup->first)) continue;
-      meta::ShardSource trial(store_, backup->second);
+    for (const auto& [number, shards] : std::views::reverse(backups)) {
+      if (command_.backup && *command_.backup != std::to_string(number)) continue;
+      meta::ShardSource trial(store_, shards);
       const auto seal = loop_.Run(trial.ReadSeal());
-      const absl::Status usable =
+      absl::Status usable =
           seal.ok() ? loop_.Run(recovery::VerifyBackup(trial, options_.cluster)).status()
                     : seal.status();
       if (usable.ok()) {
         fmt::print("Restoring backup {}.\n", Describe(*seal));
-        meta::ShardSource source(store_, backup->second);
+        meta::ShardSource source(store_, shards);
         return Restore(source);
       }
       if (!absl::IsDataLoss(usable)) return usable;
-      fmt::print("Backup {} cannot be used: {}\n", backup->first, usable);
+      fmt::print("Backup {} cannot be used: {}\n", number, usable);
     }
     return absl::NotFoundError(fmt::format(
         "the data nodes that answer hold no usable backup{}\nStart more of them, give them longer "

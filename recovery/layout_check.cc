@@ -34,7 +34,7 @@ void LayoutCheck::AddFileKey(const KeyValue& pair) {
   const InodeId inode = keys::InodeOf(pair.key).value_or(kNoInode);
   if (!file_ || file_->inode != inode) {
     EndFile();
-    file_.emplace().inode = inode;
+    file_ = File{.inode = inode};
     listener_.on_file(inode);
   }
   if (pair.key == keys::File(inode)) {

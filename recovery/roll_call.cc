@@ -7,7 +7,7 @@
 namespace redfs::recovery {
 
 absl::Status RollCall::Listen() {
-  const absl::Status status = transport_->Listen(options_.listen, *this).status();
+  absl::Status status = transport_->Listen(options_.listen, *this).status();
   if (status.ok()) return status;
   return absl::FailedPreconditionError(fmt::format(
       "{}\nRun this on the metadata server's host, once that server has stopped.", status));
