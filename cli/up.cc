@@ -120,7 +120,7 @@ Task<absl::StatusOr<wire::RecoveryStatus>> AskGuard(const ClusterConfig& config,
 class Starter {
  public:
   Starter(const LocalCluster& cluster, TransportOptions transport, Loop& loop)
-      : cluster_(cluster), transport_(transport), loop_(loop) {}
+      : cluster_(cluster), transport_(std::move(transport)), loop_(loop) {}
 
   // Returns once all of `servers` serve.
   absl::Status Start(const std::vector<LocalServer>& servers) {

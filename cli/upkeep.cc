@@ -118,7 +118,7 @@ struct ScrubCommand {
 
   static absl::StatusOr<wire::UpkeepStatus> AwaitMends(Watcher& watcher, uint64_t round) {
     while (true) {
-      ASSIGN_OR_RETURN(const wire::UpkeepStatus status, watcher.Next());
+      ASSIGN_OR_RETURN(wire::UpkeepStatus status, watcher.Next());
       RETURN_IF_ERROR(RefuseIfHeld(status));
       if (status.scrub().finished_round() < round) {
         watcher.Show(ScrubAsText(status.scrub().current()));

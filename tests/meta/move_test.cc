@@ -27,15 +27,15 @@ class StoredFile {
     wire::CommitRequest request = ToWire(delta);
     request.set_inode(Raw(kFile));
     request.set_epoch(Raw(kFirstEpoch));
-    request.set_sequence(++commits_);
-    return Must(Await(Transact(*store_, CommitFile, MountId{1}, request, freed_))).file();
+    request.set_sequence(++commits);
+    return Must(Await(Transact(*store, CommitFile, MountId{1}, request, freed))).file();
   }
 
   std::vector<Extent> Extents() {
     std::vector<Extent> extents;
     for (uint64_t offset = 0; offset < kMaxFileBytes;) {
       const LayoutRange range =
-          Must(FromWire(Must(Await(Transact(*store_, ReadLayout, kFile, offset)))));
+          Must(FromWire(Must(Await(Transact(*store, ReadLayout, kFile, offset)))));
       extents.insert(extents.end(), range.extents.begin(), range.extents.end());
       offset = range.end;
     }
@@ -43,13 +43,13 @@ class StoredFile {
   }
 
   Group NewGroup(Cells cells) {
-    Group group = MakeGroup(groups_.size() + 1, cells.size() * kCell, /*closed=*/true);
-    groups_[group.id] = std::move(cells);
+    Group group = MakeGroup(made_groups.size() + 1, cells.size() * kCell, /*closed=*/true);
+    made_groups[group.id] = std::move(cells);
     return group;
   }
 
   Cells CellsOf(const Extent& extent) const {
-    const auto first = groups_.at(extent.group).begin() + (extent.position / kCell);
+    const auto first = made_groups.at(extent.group).begin() + (extent.position / kCell);
     return {first, first + (extent.length / kCell)};
   }
 
@@ -67,15 +67,15 @@ class StoredFile {
 
   MovePlan PlanWalk(const wire::BlockRange& blocks) {
     const Selection selection{IsWasteful, /*defragment=*/true};
-    return Must(Await(PlanMove(*store_, kFile, blocks, selection)));
+    return Must(Await(PlanMove(*store, kFile, blocks, selection)));
   }
 
   uint64_t Move(const MovePlan& plan, const Copy& copy) {
-    return Must(Await(Transact(*store_, MoveExtents, kFile, plan.extents, copy, freed_)));
+    return Must(Await(Transact(*store, MoveExtents, kFile, plan.extents, copy, freed)));
   }
 
-  wire::FileRecord Record() { return Must(Await(Transact(*store_, ReadFile, kFile))); }
-  uint64_t Count(const KeyRange& range) { return Must(Await(CountKeys(*store_, range))); }
+  wire::FileRecord Record() { return Must(Await(Transact(*store, ReadFile, kFile))); }
+  uint64_t Count(const KeyRange& range) { return Must(Await(CountKeys(*store, range))); }
 
   // Also checks that the stored groups are those that extents name, with the right counts.
   Cells Contents() {
@@ -86,19 +86,19 @@ class StoredFile {
       named[extent.group] += extent.length;
     }
     std::map<GroupId, uint64_t> counted;
-    Must(Await(ForEachGroup(*store_, kFile, [&](const wire::GroupRecord& record) {
+    Must(Await(ForEachGroup(*store, kFile, [&](const wire::GroupRecord& record) {
       counted[IdFromWire<GroupId>(record.group().id())] = record.live_bytes();
     })));
     REQUIRE(counted == named);
     return cells;
   }
 
-  Loop& loop_ = TestLoop();
-  TempDirectory directory_;
-  std::unique_ptr<KvStore> store_ = Must(OpenRocksStore(directory_.path() + "/db", 32 * kMiB));
-  DeviceSet freed_;
-  uint64_t commits_ = 0;
-  std::map<GroupId, Cells> groups_;  // Every one that was ever made.
+  Loop& loop = TestLoop();
+  TempDirectory directory;
+  std::unique_ptr<KvStore> store = Must(OpenRocksStore(directory.path() + "/db", 32 * kMiB));
+  DeviceSet freed;
+  uint64_t commits = 0;
+  std::map<GroupId, Cells> made_groups;  // Every one that was ever made.
 };
 
 TEST_CASE_METHOD(StoredFile, "a move repoints only what has not changed since it was planned",
@@ -157,11 +157,11 @@ TEST_CASE_METHOD(StoredFile, "a move repoints only what has not changed since it
   // A move that ends after the file has been deleted leaves no record, and no shard.
   CHECK(Count(keys::Chores(kUntidyQueue)) == 1);
   for (Purge purge = Purge::Of(kFile); !purge.done;) {
-    purge = Must(Await(Transact(*store_, PurgeSome, purge, freed_)));
+    purge = Must(Await(Transact(*store, PurgeSome, purge, freed)));
   }
   for (const auto& [plan, copy] : in_flight) CHECK(Move(plan, copy) == 0);
-  CHECK(Count(keys::AllDeadShards()) == 3 * groups_.size());
-  CHECK(Count({"A", "Z"}) == 3 * groups_.size());
+  CHECK(Count(keys::AllDeadShards()) == 3 * made_groups.size());
+  CHECK(Count({"A", "Z"}) == 3 * made_groups.size());
 }
 
 TEST_CASE_METHOD(StoredFile, "a huge punch is seen whole at once, and carried out in steps",
@@ -182,7 +182,7 @@ TEST_CASE_METHOD(StoredFile, "a huge punch is seen whole at once, and carried ou
     CHECK(before - stored <= 256);
     if (file.trim_from() == 0) break;
     CHECK(Count(keys::Chores(kUntidyQueue)) == 1);
-    file = Must(Await(Transact(*store_, TrimSome, kFile, freed_))).file();
+    file = Must(Await(Transact(*store, TrimSome, kFile, freed))).file();
   }
   CHECK(Count(blocks) == 3);
   CHECK(file.extent_bytes() == kSize - (kEnd - 5));
