@@ -47,7 +47,7 @@ absl::Status ParseCode(const std::string& text, Policy& policy) {
   policy.k = policy.m = 0;
   if (NormalizeName(text) == "default") return absl::OkStatus();
   const std::vector<std::string> parts = absl::StrSplit(text, '+');
-  if (parts.size() != 2) return BadInput("\"{}\" is not K+M, such as 8+3, nor \"default\"", text);
+  if (parts.size() != 2) return BadInput("'{}' is not K+M, such as 8+3, nor 'default'", text);
   const auto k = ParseCount(parts[0], 1, kMaxDataShards);
   const auto m = ParseCount(parts[1], kMinPolicyParityShards, kMaxParityShards);
   RETURN_IF_ERROR(Annotate(k.status(), "data shards"));

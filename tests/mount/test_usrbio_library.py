@@ -126,4 +126,4 @@ def test_the_ring_benchmark_runs(scratch):
                  "--rings-gib=0.02", "--rings-seconds=0.2", "--dir", scratch, "--tmpfs", scratch,
                  "--json", env=os.environ | {"REDFS_BUILD": str(BUILD)}).stdout
     ratios = json.loads(output)["rings"]["ratios"]
-    assert len(ratios) == 6 and min(ratios.values()) > 0
+    assert len(ratios) == 7 and min(ratios.values()) > 0
