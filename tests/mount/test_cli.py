@@ -190,11 +190,12 @@ def test_down_waits_for_mounts_and_keeps_the_files(small):
 
 def test_a_node_whose_folder_is_deleted_stops_and_comes_back_empty(cluster, mount):
     (mount / "file").write_bytes(DATA)
-    old = cluster.pid("node3")
+    old, old_devices = cluster.pid("node3"), {each["id"] for each in cluster.status()["devices"]}
     shutil.rmtree(cluster.directory / "node3")
     await_exit(old)
     devices = cluster.up().status()["devices"]
-    assert [each["shards"] for each in devices if each["node"] == "node3" and each["up"]] == [0]
+    # Repair may already have begun to fill it.
+    assert [each["node"] for each in devices if each["id"] not in old_devices] == ["node3"]
     assert (mount.remount() / "file").read_bytes() == DATA
 
 

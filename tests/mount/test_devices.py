@@ -147,7 +147,7 @@ def run_with_drive(*options, only="test_"):
 
 
 @guest.boots
-@pytest.mark.time_limit(900)
+@pytest.mark.full
 def test_an_nvme_drive_with_placement_and_protection():
     if "fdp" not in run("qemu-system-x86_64", "-device", "nvme-subsys,help").stdout:
         pytest.skip("needs QEMU 8 or later, which scripts/test installs")
