@@ -91,7 +91,7 @@ def _compare(place: str, folder: Path, command: list[str], peers: list[str]) -> 
             stack.callback(fsbench.terminate)
             output = fsbench.communicate()[0]
         if fsbench.returncode != 0:
-            sys.exit("scripts/fsbench failed")
+            sys.exit("scripts/fsbench.py failed")
     return json.loads(output)
 
 
@@ -113,7 +113,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     results = {}
     for place in arguments.peers_places:
         rows = arguments.peers_rows or {"tmpfs": STREAMS, "encrypted": ENCRYPTED}.get(place)
-        command = ["env", f"PYTHONPATH={site}", str(python), str(ROOT / "scripts/fsbench"),
+        command = ["env", f"PYTHONPATH={site}", str(python), str(ROOT / "scripts/fsbench.py"),
                    f"--runs={arguments.runs}", f"--scale={arguments.peers_scale}",
                    *([f"--only={rows}"] if rows else [])]
         parent = arguments.tmpfs if place == "tmpfs" else scratch
