@@ -84,8 +84,11 @@ class Files:
 
 def epoch(task: Task, batch: int, ring: bool = False) -> Done:
     data, files = torch.utils.data, Files(task, ring)
-    batches = data.BatchSampler(data.RandomSampler(files), batch, drop_last=False)
-    loader = data.DataLoader(files, sampler=batches, batch_size=None, num_workers=WORKERS)
+    batches: list[list[int]] = [[]] * WORKERS
+    loader = data.DataLoader(files, sampler=batches, batch_size=None, num_workers=WORKERS,
+                             persistent_workers=True)
+    list(loader)  # An empty epoch starts the workers, off the clock.
+    batches[:] = data.BatchSampler(data.RandomSampler(files), batch, drop_last=False)
     start, moved = time.monotonic(), 0
     for size in task.until_deadline(loader):
         moved, seconds = moved + size, time.monotonic() - start
