@@ -133,6 +133,7 @@ def test_stress_ng_and_dbench_cause_no_error_hang_or_growth(make_cluster, scratc
     cluster = make_cluster(size="4G")
     for server in cluster.servers:
         cluster.configure(server, memory=f"{budget_mib(server)}M")
+    cluster.configure("meta", backup_interval="off")  # A backup would add shards of its own.
     pids = {server: cluster.pid(server) for server in cluster.servers}
     for _ in range(2):
         mount = cluster.mount(f"memory={BUDGET_MIB}M")
