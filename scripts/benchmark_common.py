@@ -157,3 +157,13 @@ def medians(samples: list[Figures]) -> Figures:
     rates = [sample["mib_per_s"] for sample in samples]
     middle = {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
     return {**middle, "min_mib_per_s": min(rates), "max_mib_per_s": max(rates)}
+
+
+def print_streams(results: dict[str, Figures], name_width: int) -> None:
+    """A row for each of the results of medians()."""
+    print(f"\n{'':{name_width}}{'MiB/s':>7}{'min':>7}{'max':>7}"
+          "   CPU s/GiB: machine  daemon servers")
+    for name, figures in results.items():
+        rates = "".join(f"{figures[f'{kind}mib_per_s']:7.0f}" for kind in ("", "min_", "max_"))
+        cpu = "".join(f"{value:8.2f}" for key, value in figures.items() if "_cpu_" in key)
+        print(f"{name:{name_width}}{rates}{'':13}{cpu}")

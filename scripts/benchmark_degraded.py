@@ -5,7 +5,8 @@ import itertools
 import signal
 from pathlib import Path
 
-from benchmark_common import Figures, gib, medians, new_cluster, progress, require_space
+from benchmark_common import (Figures, gib, medians, new_cluster, print_streams, progress,
+                              require_space)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +38,5 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def report(results: dict[str, Figures]) -> None:
-    print(f"\n{'':12}{'MiB/s':>7}{'min':>7}{'max':>7}   CPU s/GiB: machine  daemon servers")
-    for name, figures in results.items():
-        rates = "".join(f"{figures[f'{kind}mib_per_s']:7.0f}" for kind in ("", "min_", "max_"))
-        cpu = "".join(f"{value:8.2f}" for key, value in figures.items() if "_cpu_" in key)
-        print(f"{name:12}{rates}{'':13}{cpu}")
+    print_streams(results, name_width=12)
     print(f"With two nodes down: {results['two down']['share_of_healthy']:.0%} of the healthy rate")

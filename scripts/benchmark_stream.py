@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmark_common import (EXPANSION, Figures, fio, gib, medians, new_cluster, progress,
-                              require_space)
+from benchmark_common import (EXPANSION, Figures, fio, gib, medians, new_cluster, print_streams,
+                              progress, require_space)
 
 # The disk's rate is the best median among these loads. The first write makes the file.
 DISK = ["--direct=1", "--ioengine=io_uring"]
@@ -54,11 +54,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def report(results: dict[str, Figures]) -> None:
-    print(f"\n{'':32}{'MiB/s':>7}{'min':>7}{'max':>7}   CPU s/GiB: machine  daemon servers")
-    for name, figures in results.items():
-        rates = "".join(f"{figures[f'{kind}mib_per_s']:7.0f}" for kind in ("", "min_", "max_"))
-        cpu = "".join(f"{value:8.2f}" for key, value in figures.items() if "_cpu_" in key)
-        print(f"{name:32}{rates}{'':13}{cpu}")
+    print_streams(results, name_width=32)
     print(f"\nRead:   {results['redfs read']['share_of_disk']:.0%} of the disk's best rate")
     print(f"Write:  {results['redfs write']['share_of_disk']:.0%} of the disk's best rate "
           f"divided by {EXPANSION}")
