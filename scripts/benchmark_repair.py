@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import select
 import shutil
 import signal
 import statistics
@@ -39,10 +38,8 @@ def repair_bytes(cluster: Cluster) -> int:
 
 
 def wipe(cluster: Cluster) -> None:
+    cluster.signal(signal.SIGKILL, *WIPED)
     for node in WIPED:
-        with open(os.pidfd_open(int((cluster.folder / node / "pid").read_text()))) as process:
-            signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
-            select.select([process], [], [], 60)
         shutil.rmtree(cluster.folder / node)
     os.sync()
 
@@ -58,7 +55,7 @@ def idle_repair(cluster: Cluster) -> Figures:
     """From when the empty nodes have joined until all is whole, noticing and counting included."""
     wipe(cluster)
     before = upkeep(cluster)
-    run(REDFS, "up", cluster.folder)
+    cluster.up()
     start = time.monotonic()
     await_repair(cluster, start + TIME_LIMIT_SECONDS)
     seconds = time.monotonic() - start
@@ -87,7 +84,7 @@ def foreground(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
 
 def under_load(cluster: Cluster, arguments: argparse.Namespace) -> Figures:
     wipe(cluster)
-    run(REDFS, "up", cluster.folder)
+    cluster.up()
     during = foreground(cluster, arguments)
     if upkeep(cluster)["protected"] or during["repair"] == 0:
         sys.exit("the repair did not run for as long as the load; raise --repair-gib")
