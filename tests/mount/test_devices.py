@@ -99,6 +99,9 @@ def test_deletes_reach_a_block_device_as_a_few_large_discards(scratch, make_clus
         for name in files:
             (mount / name).unlink()
         wait_until(lambda: held_bytes() < MIB, "the space to be discarded")
+        # The kernel counts a discard when it ends, which is after the space has gone.
+        wait_until(lambda: discards()[1] - bytes_before >= 200 * 128 * KIB - MIB,
+                   "the discards to be counted")
         count, size = discards()
         count -= count_before
         assert 0 < count <= 10 and (size - bytes_before) / count >= 8 * MIB
