@@ -56,7 +56,7 @@ Task<absl::Status> DeferredPages::Read(Extents extents, PageOwner owner, std::sp
       const uint64_t next_image = image == images_.end() ? extent.end() : image->first;
       uint64_t pages = 1;
       if (next_image == page) {
-        std::ranges::copy((image++)->second.bytes.view(), bytes.data());
+        (image++)->second.bytes.view().copy(bytes.data(), kPageBytes);
       } else {
         pages = std::min(next_image, extent.end()) - page;
         pieces.push_back({page, bytes.first(pages * kPageBytes), owner});

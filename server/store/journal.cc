@@ -133,8 +133,9 @@ absl::Status Journal::Append(const IndexBatch& batch) {
   char* next = body;
   for (const auto& [key, value] : batch) {
     next = Put(ChangeHeader{htobe32(key.size()), htobe32(value ? value->size() : 0)}, next);
-    next = std::ranges::copy(key, next).out;
-    if (value) next = std::ranges::copy(*value, next).out;
+    // Not std::ranges::copy, which g++ 12 makes a loop over bytes when its source is const.
+    next += key.copy(next, key.size());
+    if (value) next += value->copy(next, value->size());
   }
   std::fill(next, pages.data() + pages.size(), 0);
   Put(RecordHeader{htobe64(Raw(lap_)), htobe32(body_bytes), htobe32(Checksum({body, next}))},
