@@ -187,8 +187,9 @@ Task<absl::Status> RandomBody(Transaction& transaction, uint64_t seed, Model& mo
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> RandomTransactions(KvStore& store, uint64_t seed, Model& model, int& wrong) {
-  for (uint64_t i = 0; i < 100; ++i) {
+Task<absl::Status> RandomTransactions(KvStore& store, uint64_t seed, uint64_t count, Model& model,
+                                      int& wrong) {
+  for (uint64_t i = 0; i < count; ++i) {
     CO_RETURN_IF_ERROR(co_await meta::Transact(store, RandomBody, seed + i, model, wrong));
   }
   co_return absl::OkStatus();
@@ -234,7 +235,9 @@ TEST_CASE("connection strings name their hosts, and never their passwords") {
 }
 
 TEST_CASE("concurrent transactions match a model, through broken connections") {
-  const uint64_t memory_bytes = GENERATE(uint64_t{0}, 32 * kMiB);
+  // A crowd with no cache reads on all its connections at once.
+  const auto [memory_bytes, crowd] =
+      GENERATE(table<uint64_t, uint64_t>({{0, 20}, {32 * kMiB, 20}, {0, 150}}));
   const uint64_t seed = PickSeed();
   const std::string database = NewDatabase();
   Relay relay(database);
@@ -244,8 +247,9 @@ TEST_CASE("concurrent transactions match a model, through broken connections") {
   {
     Opened opened(relay.url(), {}, memory_bytes);
     std::vector<Task<absl::Status>> workers;
-    for (uint64_t i = 0; i < 20; ++i) {
-      workers.push_back(RandomTransactions(opened.names(), seed + 1000 * i, model, wrong));
+    for (uint64_t i = 0; i < crowd; ++i) {
+      workers.push_back(
+          RandomTransactions(opened.names(), seed + 1000 * i, 2000 / crowd, model, wrong));
     }
     Pending all(AllOf(std::move(workers)));
     for (int i = 0; i < 6; ++i) {
@@ -298,6 +302,25 @@ TEST_CASE("changes to one key share commits, and large values arrive whole") {
   CHECK((ContentsOf(*opened.names().Snapshot()) == Model{{"count", "1000"}, {"large", large}}));
   CHECK(Errno(meta::PutOnce(opened.names(), RandomBytes(3000, 1), "")) == ENAMETOOLONG);
   CHECK(Must(Await(meta::Transact(opened.names(), Increment))) == 1001);
+}
+
+TEST_CASE("a crowd of reads is spread over several sessions, and a few share one") {
+  const std::string database = NewDatabase();
+  Opened opened(database, {}, 0);
+  const auto sessions_after = [&](int count) {
+    std::vector<Pending<absl::StatusOr<std::vector<KeyValue>>>> scans;
+    scans.reserve(count);
+    for (int i = 0; i < count; ++i)
+      scans.emplace_back(meta::ScanOnce(opened.names(), {"k", "l"}, 1));
+    for (auto& scan : scans) CHECK(Must(scan.Get()).size() == 1);
+    return std::stoi(Sql(database,
+                         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
+                         "AND application_name = 'redfs'"));
+  };
+  Must(Await(meta::PutOnce(opened.names(), "k", "v")));
+  const int before = sessions_after(1);
+  CHECK(sessions_after(20) == before);
+  CHECK(sessions_after(1000) == before + 3);
 }
 
 TEST_CASE("a snapshot of several databases is of one moment, and stays") {

@@ -10,16 +10,17 @@ Histogram read_seconds("meta_database_read_seconds");
 // A dead host is noticed much sooner, by TCP.
 constexpr Duration kRoundLimit = std::chrono::seconds(30);
 
-// These bound the memory that one round's answers take.
-constexpr size_t kKeysPerRound = 4096;
-constexpr size_t kStatementsPerRound = 256;
+// A few milliseconds of work. A crowd of callers then makes several rounds, and the database works
+// on one while this server answers those of the last.
+constexpr size_t kKeysPerRound = 256;
+constexpr size_t kStatementsPerRound = 128;
 
 }  // namespace
 
 struct Reader::Round {
   std::vector<std::string_view> keys;  // Their callers own them.
   std::vector<Statement> statements;
-  bool has_runner = false;
+  size_t callers = 0;
 
   std::optional<absl::Status> outcome;
   std::vector<Rows> rows;  // Of each statement.
@@ -69,18 +70,21 @@ Task<absl::StatusOr<Rows>> Reader::Query(Statement statement) {
 
 // The first to join a round runs it for all.
 Task<absl::Status> Reader::Await(Round& round) {
-  if (std::exchange(round.has_runner, true)) {
+  ++callers_;
+  if (round.callers++ > 0) {
     while (!round.outcome) co_await round.ended.Wait();
     co_return *round.outcome;
   }
-  const Mutex::Guard turn = co_await turn_.Lock();
-  co_await Yield();
+  Mutex::Guard turn = co_await turn_.Lock();
+  if (next_.get() == &round) co_await Yield();  // It has room for more.
   if (next_.get() == &round) next_ = nullptr;
   round.outcome = co_await Run(round);
   if (!round.outcome->ok()) {
     link_.Close();
     if (mode_ == Mode::kSnapshot) failure_ = *round.outcome;
   }
+  callers_ -= round.callers;
+  turn.reset();  // First, so that a full round leaves before this one's callers resume.
   round.ended.NotifyAll();
   co_return *round.outcome;
 }

@@ -27,6 +27,9 @@ class Reader {
   Task<absl::StatusOr<std::vector<KeyValue>>> Scan(KeyRange range, size_t limit);
   Task<absl::StatusOr<Rows>> Query(Statement statement);
 
+  // How many calls wait for an answer.
+  size_t callers() const { return callers_; }
+
   // Lets the next read begin a new snapshot. REQUIRES: no other call is running.
   Task<> EndSnapshot();
 
@@ -48,6 +51,7 @@ class Reader {
   const Position& least_;
   std::shared_ptr<Round> next_;
   Mutex turn_;
+  size_t callers_ = 0;
   bool in_snapshot_ = false;
   absl::Status failure_;
   bool closed_ = false;

@@ -16,6 +16,10 @@ constexpr size_t kMaxKeyBytes = 2000;  // PostgreSQL's index takes somewhat more
 constexpr Duration kRetryPause = std::chrono::milliseconds(50);
 constexpr Duration kRedundancyPeriod = std::chrono::seconds(1);
 
+// A session has one processor and makes one disk read at a time, so a crowd is spread over several.
+constexpr size_t kReaders = 4;
+constexpr size_t kCallersToSpill = 32;
+
 // The failures of one read after which the term ends, so that another server can try.
 constexpr int kMaxReadAttempts = 200;
 
@@ -145,7 +149,7 @@ class TermStore::Optimistic final : public Transaction {
       if (wanted != key && Find(wanted) == nullptr) keys.push_back(std::move(wanted));
     }
     for (int attempt = 1;; ++attempt) {
-      auto values = co_await store_.reader_.Get(keys);
+      auto values = co_await store_.PickReader().Get(keys);
       if (!values.ok()) {
         CO_RETURN_IF_ERROR(co_await store_.PauseAfter(values.status(), attempt));
         continue;
@@ -160,7 +164,7 @@ class TermStore::Optimistic final : public Transaction {
 
   Task<absl::Status> Fetch(Scanned& scanned, size_t limit) {
     for (int attempt = 1;; ++attempt) {
-      auto page = co_await store_.reader_.Scan(scanned.rest, limit);
+      auto page = co_await store_.PickReader().Scan(scanned.rest, limit);
       if (!page.ok()) {
         CO_RETURN_IF_ERROR(co_await store_.PauseAfter(page.status(), attempt));
         continue;
@@ -225,8 +229,11 @@ TermStore::TermStore(Target& target, Position start, Tenure& tenure, size_t inde
     : target_(target),
       tenure_(tenure),
       committer_(target, start, tenure, index, *this),
-      reader_(target, Reader::Mode::kLatest, committer_.position()),
-      cache_(cache_bytes) {}
+      cache_(cache_bytes) {
+  while (readers_.size() < kReaders) {
+    readers_.emplace_back(target, Reader::Mode::kLatest, committer_.position());
+  }
+}
 
 Task<absl::Status> TermStore::Start() {
   tasks_.Spawn(committer_.Run());
@@ -237,7 +244,7 @@ Task<absl::Status> TermStore::Start() {
 
 void TermStore::Close() {
   committer_.Close();
-  reader_.Close();
+  for (Reader& reader : readers_) reader.Close();
   for (const std::weak_ptr<View>& listed : views_) {
     if (const std::shared_ptr<View> view = listed.lock()) view->reader.Close();
   }
@@ -264,6 +271,17 @@ Task<> TermStore::Open(std::shared_ptr<View> view, Sequence last) {
   committer_.Resume();
   view->opened = status;
   view->changed.NotifyAll();
+}
+
+void TermStore::OnDisconnected() {
+  for (Reader& reader : readers_) reader.Disconnect();
+}
+
+Reader& TermStore::PickReader() {
+  const auto roomy = std::ranges::find_if(
+      readers_, [](const Reader& reader) { return reader.callers() < kCallersToSpill; });
+  return roomy != readers_.end() ? *roomy
+                                 : *std::ranges::min_element(readers_, {}, &Reader::callers);
 }
 
 TermStore::Sequence TermStore::Apply(Writes writes) {
@@ -296,7 +314,7 @@ Task<absl::Status> TermStore::PauseAfter(absl::Status failure, int attempts) {
 }
 
 Task<absl::Status> TermStore::AskRedundancy() {
-  CO_ASSIGN_OR_RETURN(const Rows rows, co_await reader_.Query(SelectReplication()));
+  CO_ASSIGN_OR_RETURN(const Rows rows, co_await readers_.front().Query(SelectReplication()));
   redundancy_ = DescribeReplication(rows, target_);
   co_return absl::OkStatus();
 }

@@ -49,7 +49,8 @@ class TermStore final : public KvStore, private Committer::Listener {
   };
 
   void OnDurable(Writes writes) override;
-  void OnDisconnected() override { reader_.Disconnect(); }
+  void OnDisconnected() override;
+  Reader& PickReader();
 
   Sequence Apply(Writes writes);
   Task<absl::Status> PauseAfter(absl::Status failure, int attempts);
@@ -60,7 +61,7 @@ class TermStore final : public KvStore, private Committer::Listener {
   Target& target_;
   Tenure& tenure_;
   Committer committer_;
-  Reader reader_;
+  std::deque<Reader> readers_;  // Each connects when it is first used.
   RecordCache cache_;
   uint64_t version_ = 0;  // Counts the transactions that have been applied.
   absl::btree_map<std::string, Recent> recent_;
