@@ -82,6 +82,7 @@ class FileTable final : public FileSystem {
 
   Task<> Detach(InodeId inode);
   Task<absl::Status> Commit(InodeId inode, CommitReason reason);
+  Task<absl::Status> ChangeAttributes(InodeId inode, AttributeChange change);
   Task<absl::Status> CommitBeforeMove(InodeId directory, std::string name);
   Task<> CloseForStop(std::shared_ptr<OpenFile> file, absl::Status& first_loss);
   Task<> StopClients();
@@ -280,9 +281,25 @@ Task<absl::StatusOr<InodeView>> FileTable::SetAttributes(InodeId inode,
       co_return co_await meta_->GetAttributes(inode);
     }
   }
+  const std::shared_ptr<OpenFile> file = Find(inode);
+  if (!change.mtime || !file || !file->has_local_writes()) {
+    co_return co_await meta_->SetAttributes(inode, change);
+  }
   // A later commit of earlier writes would undo the new mtime. Copying tools set it last.
-  if (change.mtime) CO_RETURN_IF_ERROR(co_await Commit(inode, CommitReason::kClose));
-  co_return co_await meta_->SetAttributes(inode, change);
+  const bool side_by_side = co_await RunOn(file->loop(), file->LeaveMtimeToCaller());
+  if (!side_by_side) {
+    CO_RETURN_IF_ERROR(co_await Commit(inode, CommitReason::kClose));
+    co_return co_await meta_->SetAttributes(inode, change);
+  }
+  std::vector<Task<absl::Status>> both;
+  both.push_back(Commit(inode, CommitReason::kClose));
+  both.push_back(ChangeAttributes(inode, change));
+  CO_RETURN_IF_ERROR(co_await AllOf(std::move(both)));
+  co_return co_await meta_->GetAttributes(inode);
+}
+
+Task<absl::Status> FileTable::ChangeAttributes(InodeId inode, AttributeChange change) {
+  co_return (co_await meta_->SetAttributes(inode, change)).status();
 }
 
 Task<absl::Status> FileTable::CommitBeforeMove(InodeId directory, std::string name) {

@@ -74,6 +74,12 @@ void FileWriter::Punch(uint64_t from, uint64_t to) {
   Touch();
 }
 
+bool FileWriter::ForgoMtime() {
+  if (!began_empty_ || has_begun_commit_) return false;
+  newest_.mtime.reset();
+  return true;
+}
+
 void FileWriter::Touch() {
   newest_.dirty = true;
   newest_.mtime = Timestamp::Now();
@@ -81,6 +87,7 @@ void FileWriter::Touch() {
 
 Task<absl::StatusOr<std::optional<FileDelta>>> FileWriter::BeginCommit(bool requested) {
   committing_ = std::exchange(newest_, {});
+  has_begun_commit_ = true;
   if (requested && committing_.bytes > 0) commits_with_data_ = std::min(commits_with_data_ + 1, 2U);
   FileDelta delta{.size = size_, .inline_data = inline_data_, .mtime = committing_.mtime};
   const uint64_t length = stream_.length();

@@ -41,6 +41,9 @@ class FileWriter {
   bool is_first_commit() const { return commits_with_data_ == 0; }
   void NoteAppendMode() { appended_ = true; }
 
+  // See OpenFile::LeaveMtimeToCaller().
+  bool ForgoMtime();
+
   // One change at a time.
   Task<absl::Status> Write(uint64_t offset, Buffer data);
   void Truncate(uint64_t size);
@@ -77,6 +80,7 @@ class FileWriter {
 
   bool began_empty_;
   bool appended_ = false;
+  bool has_begun_commit_ = false;
   uint32_t commits_with_data_ = 0;
 };
 

@@ -60,6 +60,11 @@ class OpenFile {
 
   Task<absl::Status> Commit(CommitReason reason);
 
+  // For a caller that is about to set the mtime. If the file is empty but for uncommitted writes,
+  // their commit will not touch the mtime, so the two can be made side by side: returns true.
+  // Should the commit fail, the size shows it. Any other file would pass for a finished copy.
+  Task<bool> LeaveMtimeToCaller();
+
   // Commits, and gives the delegation back.
   Task<> ReleaseWriter();
 

@@ -127,6 +127,13 @@ void OpenFile::NoteChange(ByteRange range) {
   idle_timer_.Set(kWriterIdleLimit, [this] { ReleaseWriterSoon(); });
 }
 
+Task<bool> OpenFile::LeaveMtimeToCaller() {
+  const bool left =
+      live_writer() != nullptr && committed_.state().size == 0 && writer_->ForgoMtime();
+  Publish();
+  co_return left;
+}
+
 Task<> OpenFile::CommitInBackground() {
   // A failure is logged, and reaches the handles as a loss.
   const absl::Status status = co_await Commit(CommitReason::kRoutine);
