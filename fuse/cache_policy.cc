@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <utility>
+
 #include "base/units.h"
 
 namespace redfs::fuse {
@@ -13,6 +15,9 @@ constexpr uint64_t kLargeFileBytes = 16 * kMiB;
 constexpr uint64_t kSmallReadBytes = 64 * kKiB;
 constexpr uint64_t kReadsToJudge = 16;
 constexpr uint64_t kMaxRereadFileBytes = 1 * kGiB;
+constexpr uint64_t kReadsToShowHabit = 256;
+constexpr uint32_t kOpensToBelieve = 64;
+constexpr size_t kMaxSmallReaders = 4096;
 
 }  // namespace
 
@@ -36,7 +41,26 @@ bool ReadHistory::FavoursCache(uint64_t file_bytes) const {
   return reread && pages_stay && file_bytes <= kMaxRereadFileBytes;
 }
 
-bool BypassesPageCache(const OpenFacts& open, const ReadHistory& history) {
+bool SmallReadRun::Extend(uint64_t offset, uint64_t bytes) {
+  const bool continues = std::exchange(end_, offset + bytes) == offset && bytes < kSmallReadBytes;
+  reads_ = continues ? reads_ + 1 : 0;
+  return reads_ == kReadsToShowHabit;
+}
+
+void SmallReaders::Note(pid_t thread) {
+  if (thread == 0) return;
+  if (opens_left_.size() >= kMaxSmallReaders) opens_left_.clear();  // Most have ended.
+  opens_left_[thread] = kOpensToBelieve;
+}
+
+bool SmallReaders::Expects(pid_t thread) {
+  const auto found = opens_left_.find(thread);
+  if (found == opens_left_.end()) return false;
+  if (--found->second == 0) opens_left_.erase(found);
+  return true;
+}
+
+bool BypassesPageCache(const OpenFacts& open, const ReadHistory& history, SmallReaders& readers) {
   const int access = open.flags & O_ACCMODE;
   // The offset is picked after the kernel would have filed the bytes under its own guess.
   if (access != O_RDONLY && (open.flags & O_APPEND) != 0) return true;
@@ -53,7 +77,8 @@ bool BypassesPageCache(const OpenFacts& open, const ReadHistory& history) {
   if (open.changing_elsewhere) return true;
   if (history.FavoursCache(open.file_bytes)) return false;
   const bool about_to_be_filled = access == O_RDWR && open.file_bytes == 0;
-  return about_to_be_filled || open.file_bytes >= kLargeFileBytes;
+  if (open.file_bytes < kLargeFileBytes) return about_to_be_filled;
+  return access != O_RDONLY || !readers.Expects(open.thread);
 }
 
 }  // namespace redfs::fuse

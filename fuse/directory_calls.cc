@@ -71,6 +71,40 @@ std::optional<size_t> Resume(const std::optional<Listing>& listing, uint64_t coo
   return std::nullopt;
 }
 
+Task<absl::StatusOr<Listing>> FetchListing(MountState& mount, InodeId directory, uint64_t cookie) {
+  Listing listing{.follows = std::max(cookie, kAfterDotDot), .changes = mount.inodes.changes()};
+  CO_ASSIGN_OR_RETURN(listing.page, co_await mount.names.ReadDirectory(directory, cookie));
+  listing.fetched_at = Loop::Current().now();
+  co_return listing;
+}
+
+Task<> FetchNext(MountState& mount, InodeId directory, std::shared_ptr<NextListing> next) {
+  absl::StatusOr<Listing> listing = co_await FetchListing(mount, directory, next->follows);
+  next->outcome = std::move(listing);
+  next->arrived.NotifyAll();
+}
+
+// Makes the page after `cookie` the open's listing. Returns whether it was fetched for this call.
+Task<absl::StatusOr<bool>> TurnPage(MountState& mount, Open& open, uint64_t cookie) {
+  const std::shared_ptr<NextListing> next = std::exchange(open.next_listing, nullptr);
+  const bool foreseen = next != nullptr && next->follows == cookie;
+  while (foreseen && !next->outcome) co_await next->arrived.Wait();
+  const bool fresh = !foreseen || !next->outcome->ok();
+  if (fresh) {
+    CO_ASSIGN_OR_RETURN(open.listing, co_await FetchListing(mount, open.inode, cookie));
+  } else {
+    open.listing = **std::move(next->outcome);
+  }
+  // Many programs read only a first page, to see whether there is anything in it.
+  const DirectoryPage& page = open.listing->page;
+  if (cookie > kAfterDotDot && !page.last && !page.entries.empty()) {
+    open.next_listing = std::make_shared<NextListing>();
+    open.next_listing->follows = page.entries.back().cookie;
+    mount.calls.Spawn(FetchNext(mount, open.inode, open.next_listing));
+  }
+  co_return fresh;
+}
+
 }  // namespace
 
 Outcome OpenDirectory(Call& call) {
@@ -85,12 +119,10 @@ Outcome ReadDirectory(Call& call, OpenRef open, size_t capacity, uint64_t cookie
                       bool with_attributes) {
   MountState& mount = call.mount;
   const std::optional<size_t> resumed = Resume(open->listing, cookie);
+  bool fresh = false;
   if (!resumed) {
-    Listing fresh{.follows = std::max(cookie, kAfterDotDot), .changes = mount.inodes.changes()};
-    CO_ASSIGN_OR_RETURN(fresh.page, co_await mount.names.ReadDirectory(call.inode, cookie));
+    CO_ASSIGN_OR_RETURN(fresh, co_await TurnPage(mount, *open, cookie));
     if (call.answered()) co_return absl::OkStatus();
-    fresh.fetched_at = Loop::Current().now();
-    open->listing = std::move(fresh);
   }
   const Listing& listing = *open->listing;
   const Duration age = Loop::Current().now() - listing.fetched_at;
@@ -104,8 +136,8 @@ Outcome ReadDirectory(Call& call, OpenRef open, size_t capacity, uint64_t cookie
     view.attributes_valid_for -= age;
     view.name_valid_for -= age;
     // Attributes that have been kept since an earlier call could undo newer ones in the kernel.
-    const bool current = !resumed || (unchanged && std::min(view.attributes_valid_for,
-                                                            view.name_valid_for) > Duration{});
+    const bool current = fresh || (unchanged && std::min(view.attributes_valid_for,
+                                                         view.name_valid_for) > Duration{});
     const bool added = current ? batch.AddEntry(entry.name, entry.cookie, view)
                                : batch.AddName(entry.name, entry.cookie, view.attributes.inode,
                                                view.attributes.mode);

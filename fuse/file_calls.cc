@@ -49,11 +49,12 @@ bool ReplyWithOpen(Call& call, std::shared_ptr<FileHandle> file, int flags, cons
   const Attributes attributes = mount.files.WithLocalWrites(view.attributes);
   KernelInode& known = *mount.inodes.Find(attributes.inode);
   const OpenMode mode = file->mode();
-  const OpenFacts facts{.flags = flags,
+  const OpenFacts facts{.thread = call.caller.pid,
+                        .flags = flags,
                         .file_bytes = attributes.size,
                         .changing_elsewhere = view.attributes_valid_for == Duration{},
                         .kernel_maps_direct_files = mount.channel.maps_direct_files()};
-  const bool direct = BypassesPageCache(facts, known.history);
+  const bool direct = BypassesPageCache(facts, known.history, mount.small_readers);
   const uint64_t drop =
       mount.coherence.PlanDropAtOpen(known, attributes.data_version, direct && mode.write);
   (direct ? direct_opens : cached_opens).Add();
@@ -97,6 +98,12 @@ void ReplyWithBytes(Call& call, const BufferList& buffers) {
   parts.reserve(buffers.size());
   for (const Buffer& buffer : buffers) parts.push_back({buffer.data(), buffer.size()});
   if (!parts.empty()) call.Reply(fuse_reply_iov, parts.data(), static_cast<int>(parts.size()));
+}
+
+// For a read that went around the page cache by the daemon's choice.
+void NoteHabits(const Call& call, Open& open, uint64_t offset, size_t count) {
+  open.known.history.NoteDirectRead(count);
+  if (open.small_reads.Extend(offset, count)) call.mount.small_readers.Note(call.caller.pid);
 }
 
 // munmap writes pages back and sends no FSYNC, so a write-back is committed before it is answered.
@@ -208,7 +215,7 @@ Outcome Read(Call& call, OpenRef open, uint64_t offset, size_t size, fuse_file_i
   NoteTransfer(call, call.inode, Direction::kRead, count);
   if (IsDirect(info)) {
     direct_read_bytes.Add(count);
-    if ((info.flags & O_DIRECT) == 0 && count > 0) open->known.history.NoteDirectRead(count);
+    if ((info.flags & O_DIRECT) == 0 && count > 0) NoteHabits(call, *open, offset, count);
   } else {
     cache_fill_bytes.Add(count);
     open->known.history.NoteCacheFill(count, open->direct);

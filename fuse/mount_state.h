@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "fuse/activity.h"
+#include "fuse/cache_policy.h"
 #include "fuse/call.h"
 #include "fuse/channel.h"
 #include "fuse/coherence.h"
@@ -41,6 +42,7 @@ struct MountState {
   InodeTable inodes;
   Coherence coherence;
   Resizes resizes;
+  SmallReaders small_readers;
   LockOwners locks;
   absl::flat_hash_map<OpenId, std::shared_ptr<Open>> opens;  // Until their RELEASE.
   uint64_t last_open_id = 0;

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "base/sync.h"
+#include "fuse/cache_policy.h"
 #include "fuse/inode_table.h"
 #include "layout/front_end.h"
 
@@ -17,6 +19,13 @@ struct Listing {
   uint64_t follows = 0;  // The cookie that the page was asked for with.
   Instant fetched_at;
   uint64_t changes = 0;  // InodeTable::changes() just before.
+};
+
+// The page after that one, which is fetched meanwhile.
+struct NextListing {
+  uint64_t follows = 0;
+  std::optional<absl::StatusOr<Listing>> outcome;
+  Condition arrived;
 };
 
 // Single pages written back one after another, in ascending order.
@@ -59,8 +68,10 @@ struct Open {
   bool took_lock = false;
   bool lost_lock = false;
   PageRun written_back;
+  SmallReadRun small_reads;
 
   std::optional<Listing> listing;
+  std::shared_ptr<NextListing> next_listing;
 
   bool controlled = false;  // The ControlHandler has seen it.
   std::string inspection;   // The answer that is being copied out.

@@ -111,6 +111,30 @@ def test_a_large_file_is_cached_once_that_would_help(shared_mount, folder, lesso
     assert later["fuse_cache_fill_bytes_total"] == LARGE
 
 
+@needs_direct_mappings
+def test_a_thread_that_streams_in_small_calls_gets_the_cache_for_a_while(shared_mount, folder):
+    def cached_opens(name, times=1):
+        with counting(shared_mount) as counts:
+            for _ in range(times):
+                os.close(os.open(folder / name, os.O_RDONLY))
+        return counts["fuse_cached_opens_total"]
+
+    def read_shards():
+        read_in_calls(folder / "header", 4 * KIB, 200 * KIB)
+        with opened(folder / "samples") as fd:
+            for page in random.Random(1).sample(range(LARGE // (4 * KIB)), 500):
+                os.pread(fd, 4 * KIB, page * 4 * KIB)
+        assert cached_opens("next") == 0
+        read_in_calls(folder / "shard", 8 * KIB, 4 * MIB)
+        assert Job(cached_opens, "next").result() == 0
+        assert cached_opens("next", 100) == 64
+
+    for name in "header", "samples", "shard", "next":
+        (folder / name).touch()
+        os.truncate(folder / name, LARGE)
+    Job(read_shards).result()
+
+
 def test_what_was_synced_survives_the_daemon(shared_cluster, folder):
     def write_and_kill_the_daemon():
         for name, flags in (("direct", os.O_WRONLY), ("cached", os.O_RDWR)):

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import stat
+import time
 
 import pytest
 
@@ -137,14 +138,39 @@ def test_a_long_listing_can_be_resumed_and_rewound(folder):
     assert len(run("ls", "-la", folder).stdout.splitlines()) == len(names) + 3
 
 
-def test_listing_does_not_bring_back_an_old_size(folder):
-    for number in range(100):
-        (folder / str(number)).touch()
+# In the larger directory, a page has been fetched ahead by the time that the files change.
+@pytest.mark.parametrize("files, listed_before", [(100, 1), (1200, 300)])
+def test_listing_does_not_bring_back_an_old_size(folder, files, listed_before):
+    for number in range(files):
+        (folder / f"{number:0200}").touch()
     with os.scandir(folder) as entries:
-        next(entries).stat()
-        for number in range(100):
-            (folder / str(number)).write_bytes(b"grown")
-        assert {entry.stat().st_size for entry in entries} == {5}
+        for _ in range(listed_before):
+            next(entries).stat()
+        for number in range(files):
+            (folder / f"{number:0200}").write_bytes(b"grown")
+        assert [entry.stat().st_size for entry in entries] == [5] * (files - listed_before)
+
+
+@pytest.mark.parametrize("size", [10, 100 * KIB])
+@pytest.mark.parametrize("before", [b"", b"older bytes"])
+def test_an_mtime_that_is_set_before_close_stays_until_the_next_write(mount_pair, folder, size,
+                                                                      before):
+    def seen():
+        stats = [(mount / folder.name / "f").stat() for mount in mount_pair]
+        assert stats[0].st_ctime >= began - 1
+        [both] = {(each.st_size, each.st_mtime) for each in stats}
+        return both
+
+    began = time.time()
+    (folder / "f").write_bytes(before)
+    with opened(folder / "f", os.O_WRONLY | os.O_APPEND) as fd:
+        os.write(fd, data(size))
+        os.utime(fd, (1, 2))
+        assert seen() == (len(before) + size, 2)
+    assert seen() == (len(before) + size, 2)
+    with opened(folder / "f", os.O_WRONLY) as fd:
+        os.write(fd, b"x")
+    assert seen()[1] >= began - 1
 
 
 def test_unknown_ioctls_are_refused(folder):

@@ -46,6 +46,25 @@ def test_create_write_and_close(fresh_mount):
         (mount / "new" / "small").write_bytes(SMALL)
     with costs(mount, metadata=2):
         (mount / "new" / "inline").write_bytes(b"tiny")
+    with costs(mount, metadata=3, appends=COLUMNS):
+        with opened(mount / "new" / "copied", os.O_WRONLY | os.O_CREAT) as fd:
+            os.write(fd, SMALL)
+            os.utime(fd, (1, 1))
+
+
+def test_a_listing_fetches_each_page_once_and_one_ahead(fresh_mount):
+    mount = fresh_mount()
+    (mount / "long").mkdir()
+    for number in range(1100):
+        os.mknod(mount / "long" / f"{number:0200}")
+    with os.scandir(mount / "long") as entries:
+        with costs(mount, metadata=1):
+            next(entries)
+        with costs(mount, metadata=2):
+            for _ in range(300):
+                next(entries)
+        with costs(mount, metadata=2):
+            assert len(list(entries)) == 1100 - 301
 
 
 def test_reading_cold_and_warm(fresh_mount):
