@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmark_common import GIB, Figures, gib, new_cluster, progress, require_space
+from benchmark_common import GIB, Figures, gib, new_cluster, peak_mib, progress, require_space
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> Figures:
         for direction in ("write", "read"):
             progress(f"memory: {direction} of {size / GIB:g} GiB")
             cluster.stream(direction, size)
-        status = Path(f"/proc/{cluster.daemon}/status").read_text()
-    peak_kib = int(status.split("VmHWM:")[1].split()[0])
-    return {"streamed_gib": size / GIB, "peak_rss_mib": peak_kib / 1024}
+        return {"streamed_gib": size / GIB, "peak_rss_mib": peak_mib(cluster.daemon)}
 
 
 def report(results: Figures) -> None:

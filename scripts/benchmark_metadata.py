@@ -9,6 +9,7 @@ smaller store in which every file has a layout and is indexed gives the bytes fo
 
 import argparse
 import contextlib
+import os
 import re
 import shutil
 import statistics
@@ -17,8 +18,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmark_common import (GIB, REDFS, ROOT, Figures, positive, process_seconds, progress,
-                              require_space, run)
+from benchmark_common import (GIB, REDFS, ROOT, Figures, peak_mib, positive, process_seconds,
+                              progress, require_space, run)
 
 NEEDS_TESTS = True
 PROGRAMS = REDFS.parent / "tests/meta"
@@ -27,7 +28,6 @@ CALLS = ["lookup", "layout", "create"]
 MOUNTS = 1000
 LAYOUT_PERIOD = 16
 FILES_PER_DIRECTORY = 1000
-ROUNDS = 3
 WARM_UP_ROUNDS = {"lookup": 5, "layout": 2, "create": 1}  # The caches start empty.
 
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metadata-millions", type=positive, default=10, metavar="N",
                         help="files in the large store; the small one has a tenth (default 10)")
     parser.add_argument("--metadata-seconds", type=positive, default=1, metavar="N",
-                        help=f"length of each of a load's {ROUNDS} rounds (default 1)")
+                        help="length of a round (default 1)")
     parser.add_argument("--metadata-store", action="append", choices=BACK_ENDS,
                         help="only this back end")
 
@@ -97,38 +97,58 @@ def serving(folder: Path) -> Iterator[int]:
             server.terminate()
 
 
-def load(folder: Path, directories: int, seconds: float, database: int | None) -> Figures:
-    figures: Figures = {}
-    command = [str(word) for word in (PROGRAMS / "service_load", folder, directories,
-                                      LAYOUT_PERIOD, MOUNTS)]
-    with serving(folder) as server, subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as mounts:
-        def one_round(call: str) -> tuple[int, float]:
-            assert mounts.stdin and mounts.stdout
-            print(call, seconds, file=mounts.stdin, flush=True)
-            if not (answer := mounts.stdout.readline().split()):
-                raise SystemExit("the simulated mounts failed")
-            return int(answer[0]), float(answer[1])
+class Load:
+    """A served store, and the simulated mounts that call it."""
 
-        def used() -> Figures:
-            by_process = {"server": process_seconds([server])}
-            for pid in descendants(database) if database else []:
-                with contextlib.suppress(OSError):
-                    by_process[str(pid)] = process_seconds([pid])
-            return by_process
+    def __init__(self, stack: contextlib.ExitStack, folder: Path, back_end: str,
+                 directories: int) -> None:
+        self.database = stack.enter_context(new_store(folder, back_end))
+        fill(folder, directories, LAYOUT_PERIOD)
+        self.server = stack.enter_context(serving(folder))
+        command = [PROGRAMS / "service_load", folder, directories, LAYOUT_PERIOD, MOUNTS]
+        self.mounts = stack.enter_context(subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
 
+    def used(self) -> Figures:
+        by_process = {"server": process_seconds([self.server])}
+        for pid in descendants(self.database) if self.database else []:
+            with contextlib.suppress(OSError):
+                by_process[str(pid)] = process_seconds([pid])
+        return by_process
+
+    def one_round(self, call: str, seconds: float) -> Figures:
+        assert self.mounts.stdin and self.mounts.stdout
+        before = self.used()
+        print(call, seconds, file=self.mounts.stdin, flush=True)
+        if not (answer := self.mounts.stdout.readline().split()):
+            raise SystemExit("the simulated mounts failed")
+        count = int(answer[0])
+        costs = {name: (total - before.get(name, 0)) * 1e6 / count
+                 for name, total in self.used().items()}
+        return {f"{call}_per_s": count / float(answer[1]),
+                f"{call}_server_cpu_us": costs.pop("server"),
+                f"{call}_database_cpu_us": sum(costs.values())}
+
+
+def compare(scratch: Path, back_end: str, sizes: dict[str, int],
+            arguments: argparse.Namespace) -> dict[str, Figures]:
+    """`sizes` are numbers of directories."""
+    results: dict[str, Figures] = {size: {"files": directories * FILES_PER_DIRECTORY}
+                                   for size, directories in sizes.items()}
+    with contextlib.ExitStack() as stack:
+        loads = {size: Load(stack, scratch / size, back_end, directories)
+                 for size, directories in sizes.items()}
+        os.sync()
         for call in CALLS:
-            for _ in range(WARM_UP_ROUNDS[call]):
-                one_round(call)
-            before = used()
-            rounds = [one_round(call) for _ in range(ROUNDS)]
-            costs = {name: (total - before.get(name, 0)) * 1e6 / sum(count for count, _ in rounds)
-                     for name, total in used().items()}
-            figures[f"{call}_per_s"] = statistics.median(count / taken for count, taken in rounds)
-            figures[f"{call}_server_cpu_us"] = costs.pop("server")
-            figures[f"{call}_database_cpu_us"] = sum(costs.values())
-        peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server}/status").read_text())
-        return figures | {"server_peak_mib": int(peak[0]) / 1024}
+            rounds = [{size: load.one_round(call, arguments.metadata_seconds)
+                       for size, load in loads.items()}
+                      for _ in range(WARM_UP_ROUNDS[call] + arguments.runs)][-arguments.runs:]
+            for size, figures in results.items():
+                figures |= {key: statistics.median(each[size][key] for each in rounds)
+                            for key in rounds[0][size]}
+        for size, load in loads.items():
+            results[size]["server_peak_mib"] = peak_mib(load.server)
+    return results
 
 
 def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, dict[str, Figures]]:
@@ -140,11 +160,8 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, dict[str,
         progress(f"metadata in {back_end}")
         with new_store(folder, back_end):
             results[back_end] = {"each_file": fill(folder, large // 100 + 1, 1, "indexed")}
-        for size, directories in {"small": large // 10, "large": large}.items():
-            with new_store(folder, back_end) as database:
-                fill(folder, directories, LAYOUT_PERIOD)
-                figures = load(folder, directories, arguments.metadata_seconds, database)
-            results[back_end][size] = {"files": directories * FILES_PER_DIRECTORY, **figures}
+        results[back_end] |= compare(scratch, back_end, {"small": large // 10, "large": large},
+                                     arguments)
     return results
 
 

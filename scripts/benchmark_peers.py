@@ -15,14 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import peer_report
-from benchmark_common import (GIB, REDFS, ROOT, build_python_package, new_cluster, positive,
-                              progress, require_space, run, shell_function)
+from benchmark_common import (GIB, REDFS, ROOT, build_python_package, new_cluster, peak_mib,
+                              positive, progress, require_space, run, shell_function)
 
 PEER = ROOT / "scripts/peer"
 PEERS = ["gluster", "ceph", "moosefs", "seaweedfs"]
 STREAMS = "checkpoint-write,checkpoint-write-4,checkpoint-read,checkpoint-read-4"
 ENCRYPTED = "checkpoint-write,checkpoint-read,random-4k,small-read"
-PLACES = ["disk", "tmpfs", "encrypted"]
+TENFOLD = ("checkpoint-write,checkpoint-read,small-create,small-read,empty-create,cold-stat,"
+           "open-files-write,open-files-read")
+ROWS = {"disk": None, "tmpfs": STREAMS, "encrypted": ENCRYPTED, "tenfold": TENFOLD}
+PLACES = list(ROWS)
 SERVER, CLIENT = "198.19.0.1", "198.19.0.2"
 
 
@@ -81,6 +84,8 @@ def _compare(place: str, folder: Path, command: list[str], peers: list[str]) -> 
         mounts = {"redfs": [cluster.path, second]}
         if place == "encrypted":
             mounts["encrypted"] = [stack.enter_context(_between_hosts(folder))]
+        elif place == "tenfold":
+            command = [*command, "--tenfold"]
         else:
             mounts |= {name: stack.enter_context(_peer(name, folder)) for name in peers}
             (folder / "local").mkdir()
@@ -92,7 +97,7 @@ def _compare(place: str, folder: Path, command: list[str], peers: list[str]) -> 
             output = fsbench.communicate()[0]
         if fsbench.returncode != 0:
             sys.exit("scripts/fsbench.py failed")
-    return json.loads(output)
+        return json.loads(output) | {"daemon_peak_mib": peak_mib(cluster.daemon)}
 
 
 def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -112,7 +117,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
     results = {}
     for place in arguments.peers_places:
-        rows = arguments.peers_rows or {"tmpfs": STREAMS, "encrypted": ENCRYPTED}.get(place)
+        rows = arguments.peers_rows or ROWS[place]
         command = ["env", f"PYTHONPATH={site}", str(python), str(ROOT / "scripts/fsbench.py"),
                    f"--runs={arguments.runs}", f"--scale={arguments.peers_scale}",
                    *([f"--only={rows}"] if rows else [])]
@@ -126,5 +131,6 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def report(results: dict[str, Any]) -> None:
     for place, figures in results.items():
-        print(f"\n{place}: seed {figures['seed']}, scale {figures['scale']:g}\n")
+        print(f"\n{place}: seed {figures['seed']}, scale {figures['scale']:g}; "
+              f"the daemon's peak memory was {figures['daemon_peak_mib']:.0f} MiB\n")
         print(peer_report.table(place, figures))

@@ -2,7 +2,8 @@
 
 `scripts/benchmark --only peers` starts the file systems, and runs this with an interpreter that
 has PyTorch and the redfs package. It needs root, to drop the kernel's caches, and an idle machine.
-Every measurement gets new files, so no earlier read can have warmed a server's cache.
+Each measurement gets new files, so no earlier read can have warmed a server's cache. The exception
+is million-list, whose files are made once and left for the caller to remove with the file system.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 
 import steps_ring
 from benchmark_common import machine_seconds, positive, progress
+from peer_report import left_behind
 from steps import GIB, MIB, Done, Step, Task
 from workloads import WORKLOADS, Workload
 
@@ -86,7 +88,7 @@ def in_parallel(calls: Iterable[Call], seconds: float) -> Outcome:
 
 def run_step(step: Step, tasks: list[Task], seconds: float) -> Outcome:
     def call(task: Task) -> Done:
-        return step(replace(task, deadline=time.monotonic() + seconds))
+        return step(replace(task, seconds=seconds).started())
 
     return in_parallel([partial(call, task) for task in tasks], seconds)
 
@@ -109,35 +111,71 @@ class Sample:
     rate: float
     cpu: float  # Seconds per GiB or per 1,000 operations.
     seconds: float
+    quota: int
     cut_short: bool  # The preparation ran out of time.
 
 
-def measure(load: Workload, roots: list[Path], seed: str, scale: float) -> Sample:
-    """`roots` is one new folder, as each mount sees it."""
-    share = load.quota * scale * random.Random(seed).uniform(0.95, 1.05) / load.processes
-    quota = max(2, round(share))
-    tasks = [Task(roots[0] / str(n), f"{seed}/{n}", quota) for n in range(load.processes)]
+@dataclass(frozen=True)
+class Way:
+    """One column of a row."""
+    load: Workload
+    folders: list[Path]  # One folder, as each mount sees it.
+    scale: float
 
-    def untimed(step: Step) -> list[Task]:
-        made = run_step(step, tasks, load.prepare_seconds * scale).results
-        return [replace(task, quota=int(done.amount)) for task, done in zip(tasks, made)]
 
-    for level in [roots[0]], [task.home for task in tasks]:
+@dataclass
+class Trial:
+    """A new folder, and the shares of the processes that work in it."""
+    way: Way
+    roots: list[Path]
+    tasks: list[Task]
+    cut_short: bool = False
+
+    @staticmethod
+    def begin(way: Way, seed: str) -> "Trial":
+        load, name = way.load, f"fsbench-{os.urandom(6).hex()}"
+        spread = 1 if load.lasting else random.Random(seed).uniform(0.95, 1.05)
+        quota = max(2, round(load.quota * way.scale * spread / load.processes))
+        roots = [folder / name for folder in way.folders]
+        return Trial(way, roots,
+                     [Task(roots[0] / str(n), f"{seed}/{n}", quota) for n in range(load.processes)])
+
+
+def run_untimed(step: Step | None, trials: list[Trial]) -> None:
+    """Runs `step` in all the trials at once, and cuts their quotas to what it got through."""
+    if not step:
+        return
+    seconds = trials[0].way.load.prepare_seconds * trials[0].way.scale
+    made = iter(run_step(step, [task for trial in trials for task in trial.tasks], seconds).results)
+    for trial in trials:
+        wanted = trial.tasks[0].quota
+        trial.tasks = [replace(task, quota=int(next(made).amount)) for task in trial.tasks]
+        trial.cut_short |= any(task.quota < wanted * 0.9 for task in trial.tasks)
+
+
+def prepare(trials: list[Trial]) -> None:
+    homes = [task.home for trial in trials for task in trial.tasks]
+    for level in [trial.roots[0] for trial in trials], homes:
         in_parallel([partial(os.mkdir, path) for path in level], 0)
-    if load.prepare:
-        tasks = untimed(load.prepare)
-    cut_short = any(task.quota < quota * 0.9 for task in tasks)
+    run_untimed(trials[0].way.load.prepare, trials)
+
+
+def measure(trial: Trial) -> Sample:
+    load, scale = trial.way.load, trial.way.scale
     in_parallel([partial(settle, 3 * scale, drop_caches=load.prepare is not None)], 3 * scale)
     if load.warm:
-        tasks = untimed(load.run)
-    if load.cold:
-        tasks = [replace(task, home=roots[-1] / task.home.name) for task in tasks]
+        run_untimed(load.run, [trial])
+    root = trial.roots[-1 if load.cold else 0]
+    tasks = [replace(task, home=root / task.home.name) for task in trial.tasks]
     outcome = run_step(load.run, tasks, RUN_SECONDS * scale)
-    seconds = outcome.results[0].seconds or outcome.seconds
+    first = outcome.results[0]
+    seconds = first.seconds or outcome.seconds
     if not (amount := sum(done.amount for done in outcome.results)):
         raise RuntimeError("nothing was done in time")
-    cpu = outcome.busy_seconds / amount * (GIB / MIB if load.unit == "MiB/s" else 1000)
-    return Sample(amount / seconds, cpu, seconds, cut_short)
+    busy = first.busy_seconds or outcome.busy_seconds
+    cpu = busy / amount * (GIB / MIB if load.unit == "MiB/s" else 1000)
+    return Sample(amount / seconds, cpu, seconds, sum(task.quota for task in tasks),
+                  trial.cut_short)
 
 
 def remove(root: Path) -> None:
@@ -156,30 +194,48 @@ class Result:
     cpu: float = 0
 
 
-def compare(load: Workload, mounts: dict[str, list[Path]],
-            arguments: argparse.Namespace) -> dict[str, Result]:
-    ways = {label: (load, folders) for label, folders in mounts.items()}
-    for label, folders in mounts.items():
+def measure_anew(way: Way, seed: str) -> Sample:
+    trial = Trial.begin(way, seed)
+    try:
+        prepare([trial])
+        return measure(trial)
+    finally:
+        try:
+            in_parallel([partial(remove, trial.roots[0])], 3 * way.load.prepare_seconds * way.scale)
+        except RuntimeError as failure:
+            progress(f"could not remove {trial.roots[0]}: {failure}")
+
+
+def ways_of(load: Workload, mounts: dict[str, list[Path]],
+            arguments: argparse.Namespace) -> dict[str, Way]:
+    ways = {label: Way(load, folders, arguments.scale) for label, folders in mounts.items()}
+    for label, way in list(ways.items()):
+        if arguments.tenfold:
+            ways[f"{label} x10"] = replace(way, scale=10 * way.scale)
+            continue
         for interface, step in ("C", load.c_ring), ("Python", load.python_ring):
-            if step and steps_ring.serves(folders[0]):
-                ways[f"{label} {interface}"] = load._replace(run=step), folders
+            if step and steps_ring.serves(way.folders[0]):
+                ways[f"{label} {interface}"] = replace(way, load=load._replace(run=step))
+    return ways
+
+
+def compare(load: Workload, ways: dict[str, Way], seed: str, runs: int) -> dict[str, Result]:
     results = {label: Result() for label in ways}
-    for run in range(arguments.runs):
-        for label, result in [item for item in results.items() if not item[1].error]:
-            way, folders = ways[label]
-            name = f"fsbench-{os.urandom(6).hex()}"
-            roots = [folder / name for folder in folders]
+    lasting = {label: Trial.begin(way, seed) for label, way in ways.items() if load.lasting}
+    if lasting:
+        prepare(list(lasting.values()))
+    for run in range(runs):
+        behind = left_behind(load.name, {label: result.rate for label, result in results.items()})
+        for label, result in results.items():
+            if result.error or label in behind:
+                continue
             try:
-                result.samples.append(
-                    measure(way, roots, f"{arguments.seed}/{load.name}/{run}", arguments.scale))
+                result.samples.append(measure(lasting[label]) if lasting
+                                      else measure_anew(ways[label], f"{seed}/{run}"))
                 result.rate = statistics.median(sample.rate for sample in result.samples)
                 result.cpu = statistics.median(sample.cpu for sample in result.samples)
             except RuntimeError as failure:
                 result.error, result.rate, result.cpu = str(failure), 0, 0
-            try:
-                in_parallel([partial(remove, roots[0])], 3 * load.prepare_seconds * arguments.scale)
-            except RuntimeError as failure:
-                progress(f"could not remove {roots[0]}: {failure}")
     return results
 
 
@@ -191,6 +247,8 @@ def main() -> None:
     parser.add_argument("--scale", type=positive, default=1, help="multiplies sizes and times")
     parser.add_argument("--runs", type=int, default=3, help="default 3")
     parser.add_argument("--seed", default=os.urandom(4).hex(), help="default: random")
+    parser.add_argument("--tenfold", action="store_true",
+                        help="measure at ten times the scale too, and no rings")
     parser.add_argument("--on", nargs="+", action="append", required=True, metavar="WORD",
                         help="a label, a folder, and optionally that folder on a second mount")
     arguments = parser.parse_args()
@@ -204,7 +262,8 @@ def main() -> None:
     report = {}
     for load in WORKLOADS:
         if load.name in arguments.only.split(","):
-            results = compare(load, mounts, arguments)
+            results = compare(load, ways_of(load, mounts, arguments),
+                              f"{arguments.seed}/{load.name}", arguments.runs)
             cells = (f"{label} {result.error or f'{result.rate:,.0f} ({result.cpu:.2g})'}"
                      for label, result in results.items())
             progress(f"{load.name}, {load.unit}: {'; '.join(cells)}")

@@ -7,6 +7,7 @@ from typing import Any
 from benchmark_common import EXPANSION
 
 NAMES = {"redfs": "RedFS", "redfs C": "C ring", "redfs Python": "Python ring",
+         "redfs x10": "Ten times as much",
          "encrypted": "Encrypted", "encrypted C": "Encrypted, C ring",
          "encrypted Python": "Encrypted, Python ring", "gluster": "Gluster", "ceph": "CephFS",
          "moosefs": "MooseFS", "seaweedfs": "SeaweedFS", "local": "Local"}
@@ -14,6 +15,7 @@ PEERS = {"gluster", "ceph", "moosefs", "seaweedfs"}
 SYNCING_PEERS = {"gluster", "ceph"}  # The others' fsync does not reach the disk.
 FIVEFOLD = {"random-4k", "random-write-4k", "small-create"}
 LARGE_WRITES = {"checkpoint-write", "checkpoint-write-4", "torch-save"}
+CONTENDING = 0.7  # Of the best peer's rate.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Row:
         return 2 * best if 2 * best <= local else max(0.9 * local, best)
 
 
+def left_behind(name: str, rates: dict[str, float]) -> set[str]:
+    """The peers that are too far behind to set a row's aim, and so need no further round."""
+    row = Row(name, rates)
+    return {label for label in PEERS & set(rates) if rates[label] < CONTENDING * row.best(
+        SYNCING_PEERS if name == "log-append" and label in SYNCING_PEERS else PEERS)}
+
+
 def _rows(figures: Any) -> list[Row]:
     return [Row(name, {label: result["rate"] for label, result in workload["results"].items()})
             for name, workload in figures["workloads"].items()]
@@ -57,6 +66,8 @@ def table(place: str, figures: Any) -> str:
     rows = _rows(figures)
     labels = [label for label in NAMES if any(label in row.rates for row in rows)]
     judged = ["To the best peer", "Aim"] if PEERS & set(labels) else []
+    if "redfs x10" in labels:
+        judged = ["Ratio (aim: 0.8)"]
     lines = [["Workload", "", *(NAMES[label] for label in labels), *judged]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
@@ -66,6 +77,8 @@ def table(place: str, figures: Any) -> str:
             verdict = "" if row.rates["redfs"] >= row.aim(place) else ", missed"
             lines[-1] += [f"**{row.rates['redfs'] / best:.1f}**",
                           f"{row.aim(place) / best:.1f}{verdict}"]
+        elif "redfs x10" in labels and row.rates["redfs"]:
+            lines[-1].append(f"**{row.rates['redfs x10'] / row.rates['redfs']:.2f}**")
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

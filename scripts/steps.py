@@ -1,17 +1,21 @@
 """What one process of scripts/fsbench does with ordinary file calls."""
 
+import contextlib
 import io
 import json
 import mmap
 import os
 import random
+import resource
 import subprocess
 import tarfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+from benchmark_common import machine_seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NOISE = memoryview(os.urandom(32 * MIB))  # All data is cut from this, at unaligned offsets.
@@ -25,7 +29,11 @@ class Task:
     home: Path  # a directory of its own
     seed: str
     quota: int  # MiB, files or appends; after a preparation, as many as that made
+    seconds: float = 0  # the time limit
     deadline: float = 0
+
+    def started(self) -> "Task":
+        return replace(self, deadline=time.monotonic() + self.seconds)
 
     def until_deadline(self, items: Iterable[T]) -> Iterator[T]:
         """Always yields the first item."""
@@ -52,7 +60,18 @@ class Task:
 
 class Done(NamedTuple):
     amount: float  # MiB or operations
-    seconds: float = 0  # set only by a step that times itself
+    seconds: float = 0  # set only by a step that times itself, as is the next
+    busy_seconds: float = 0  # of the whole machine
+
+
+class Stopwatch:
+    """For a step that has work of its own to do first."""
+
+    def __init__(self) -> None:
+        self.busy, self.start = machine_seconds(), time.monotonic()
+
+    def done(self, amount: float) -> Done:
+        return Done(amount, time.monotonic() - self.start, machine_seconds() - self.busy)
 
 
 Step = Callable[[Task], Done]
@@ -157,6 +176,32 @@ def create_large_files(task: Task, size: int) -> Done:
     return Done(count)
 
 
+def read_large_files(task: Task, call: int) -> Done:
+    buffer, moved = bytearray(call), 0
+    for index in task.indices():
+        with open(task.path(index), "rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                moved += count
+    return Done(moved / MIB)
+
+
+def with_all_open(task: Task, mode: str) -> Done:
+    """Writes or reads 1 MiB of each file, going round all of them for each 128 KiB."""
+    piece = 128 * KIB
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(open(task.path(index), mode, buffering=0))
+                 for index in range(task.quota)]
+        for at in range(0, MIB, piece):
+            for index, file in enumerate(files):
+                content = task.data(index, MIB)[at:at + piece]
+                if file.writable():
+                    file.write(content)
+                elif file.read(piece)[-64:] != content[-64:]:
+                    raise RuntimeError(f"wrong data in {task.path(index)}")
+    return Done(task.quota)
+
+
 def source_tree(task: Task) -> Iterator[bytes]:
     """The members of an archive shaped like a source tree: 15 files to a directory, of 6 KiB at
     the median and 16 KiB on average."""
@@ -171,7 +216,7 @@ def source_tree(task: Task) -> Iterator[bytes]:
 
 def untar(task: Task) -> Done:
     members = list(source_tree(task))
-    start = time.monotonic()
+    task, watch = task.started(), Stopwatch()
     with subprocess.Popen(["tar", "x", "--no-same-owner", "-C", task.home],
                           stdin=subprocess.PIPE) as tar:
         assert isinstance(tar.stdin, io.BufferedWriter)
@@ -179,7 +224,7 @@ def untar(task: Task) -> Done:
         tar.stdin.write(bytes(tarfile.RECORDSIZE))
     if tar.returncode:
         raise RuntimeError("tar failed")
-    return Done(count, time.monotonic() - start)
+    return watch.done(count)
 
 
 def remove_tree(task: Task) -> Done:

@@ -8,7 +8,7 @@ from pathlib import Path
 import redfs
 
 from benchmark_common import REDFS, run
-from steps import MIB, Done, Task, check_mib
+from steps import MIB, Done, Stopwatch, Task, check_mib
 
 IN_FLIGHT_BYTES = 16 * MIB
 FILES_PER_BATCH = 32
@@ -44,7 +44,7 @@ def random_io(task: Task, block: int, unit_bytes: int, write: bool = False) -> D
     """Visits no block twice."""
     offsets = list(range(0, task.quota * MIB, block))
     random.Random(task.seed).shuffle(offsets)
-    start, moved = time.monotonic(), 0
+    task, watch, moved = task.started(), Stopwatch(), 0
     with redfs.Ring(task.home) as ring, redfs.File(task.path(), "r+" if write else "r") as file:
         depth = min(1024, IN_FLIGHT_BYTES // block)
         memory = ring.allocate(depth * block)
@@ -55,7 +55,7 @@ def random_io(task: Task, block: int, unit_bytes: int, write: bool = False) -> D
             moved += len(batch) * block
         if write:
             ring.sync(file)
-    return Done(moved / unit_bytes, time.monotonic() - start)
+    return watch.done(moved / unit_bytes)
 
 
 def read_files(task: Task) -> Done:

@@ -1,7 +1,6 @@
 """The steps of scripts/fsbench that use PyTorch, through ordinary files or through a ring."""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.utils.data
 
-from steps import MIB, Done, Task
+from steps import MIB, Done, Stopwatch, Task
 
 TENSOR_MIB = 16
 WORKERS = 2
@@ -22,16 +21,16 @@ def state(task: Task) -> dict[str, Any]:
             for index in range(max(1, task.quota // TENSOR_MIB))}
 
 
-def checked(task: Task, tensors: dict[str, Any], start: float) -> Done:
-    seconds = time.monotonic() - start
+def checked(task: Task, tensors: dict[str, Any], watch: Stopwatch) -> Done:
+    done = watch.done(len(tensors) * TENSOR_MIB)
     for name, tensor in tensors.items():
         if tensor[-16:].numpy().tobytes() != task.data(int(name), TENSOR_MIB * MIB)[-64:]:
             raise RuntimeError(f"wrong data in tensor {name}")
-    return Done(len(tensors) * TENSOR_MIB, seconds)
+    return done
 
 
 def save(task: Task, ring: bool = False) -> Done:
-    tensors, start = state(task), time.monotonic()
+    tensors, watch = state(task), Stopwatch()
     if ring:
         with redfs.open(task.path(), "wb") as stream:
             torch.save(tensors, stream)
@@ -39,15 +38,15 @@ def save(task: Task, ring: bool = False) -> Done:
         torch.save(tensors, task.path())
         with open(task.path(), "rb") as file:
             os.fsync(file)
-    return checked(task, tensors, start)
+    return checked(task, tensors, watch)
 
 
 def load(task: Task, ring: bool = False) -> Done:
-    start = time.monotonic()
+    watch = Stopwatch()
     if not ring:
-        return checked(task, torch.load(task.path()), start)
+        return checked(task, torch.load(task.path()), watch)
     with redfs.open(task.path(), "rb") as stream:
-        return checked(task, torch.load(stream), start)
+        return checked(task, torch.load(stream), watch)
 
 
 def save_safetensors(task: Task) -> Done:
@@ -57,12 +56,12 @@ def save_safetensors(task: Task) -> Done:
 
 
 def load_safetensors(task: Task, ring: bool = False) -> Done:
-    start = time.monotonic()
+    watch = Stopwatch()
     if ring:
-        return checked(task, redfs.load_safetensors(task.path()), start)
+        return checked(task, redfs.load_safetensors(task.path()), watch)
     # The library only maps the file. Copying its tensors is what reads them.
     mapped = safetensors.torch.load_file(task.path())
-    return checked(task, {name: tensor.clone() for name, tensor in mapped.items()}, start)
+    return checked(task, {name: tensor.clone() for name, tensor in mapped.items()}, watch)
 
 
 class Files:
@@ -89,7 +88,5 @@ def epoch(task: Task, batch: int, ring: bool = False) -> Done:
                              persistent_workers=True)
     list(loader)  # An empty epoch starts the workers, off the clock.
     batches[:] = data.BatchSampler(data.RandomSampler(files), batch, drop_last=False)
-    start, moved = time.monotonic(), 0
-    for size in task.until_deadline(loader):
-        moved, seconds = moved + size, time.monotonic() - start
-    return Done(moved / MIB, seconds)
+    task, watch = task.started(), Stopwatch()
+    return watch.done(sum(task.until_deadline(loader)) / MIB)

@@ -20,12 +20,14 @@ class Workload(NamedTuple):
     prepare_seconds: float = 20
     warm: bool = False  # Run once more, untimed, first.
     cold: bool = False  # Run on a second mount, which has not seen the files.
+    lasting: bool = False  # Too slow to prepare for each round: done once, everywhere at a time.
     c_ring: Step | None = None
     python_ring: Step | None = None
 
 
 write, read, create = steps.write_stream, steps.read_stream, steps.create_files
 create_empty = partial(create, empty=True)
+write_all_open = partial(steps.with_all_open, mode="wb")
 stat = partial(steps.each_file, call=os.stat)
 
 
@@ -82,8 +84,8 @@ WORKLOADS = [
       for kib in (4, 8)),
     *(Workload(f"read-{kib}k-calls", "MiB/s", 1, 512, partial(read, call=kib * KIB), write)
       for kib in (4, 8)),
-    Workload("million-list", "op/s", 1, 1_000_000, steps.list_directory, create_empty,
-             prepare_seconds=300),
+    Workload("shards-8k-calls", "MiB/s", 1, 32, partial(steps.read_large_files, call=8 * KIB),
+             partial(steps.create_large_files, size=32 * MIB)),
     Workload("untar", "op/s", 1, 10_000, steps.untar),
     Workload("rm-r", "op/s", 1, 10_000, steps.remove_tree, steps.untar),
     with_torch("torch-save", 1024, steps_torch.save),
@@ -93,4 +95,9 @@ WORKLOADS = [
     epoch("epoch-110k", 8000, 110_000, batch=32),
     epoch("epoch-3m", 400, 3_000_000, batch=4),
     epoch("epoch-150m", 16, 150_000_000, batch=1),
+    Workload("open-files-write", "MiB/s", 1, 500, write_all_open),
+    Workload("open-files-read", "MiB/s", 1, 500, partial(steps.with_all_open, mode="rb"),
+             write_all_open),
+    Workload("million-list", "op/s", 1, 1_000_000, steps.list_directory, create_empty,
+             prepare_seconds=900, lasting=True),
 ]
