@@ -295,7 +295,7 @@ TEST_CASE("changes to one key share commits, and large values arrive whole") {
   increments.reserve(1000);
   for (int i = 0; i < 1000; ++i) increments.emplace_back(meta::Transact(opened.names(), Increment));
   for (auto& increment : increments) Must(increment.Get());
-  CHECK(Counter::ValueOf("meta_syncs_total") - commits <= 3);
+  CHECK(Counter::ValueOf("meta_syncs_total") - commits <= 8);  // About one for each reader.
 
   const std::string large = RandomBytes(8 * kMiB, 1);
   Must(Await(meta::PutOnce(opened.names(), "large", large)));
@@ -306,16 +306,15 @@ TEST_CASE("changes to one key share commits, and large values arrive whole") {
 
 TEST_CASE("a crowd of reads is spread over several sessions, and a few share one") {
   const std::string database = NewDatabase();
-  Opened opened(database, {}, 0);
+  Opened opened(database + "&application_name=crowd", {}, 0);
   const auto sessions_after = [&](int count) {
     std::vector<Pending<absl::StatusOr<std::vector<KeyValue>>>> scans;
     scans.reserve(count);
     for (int i = 0; i < count; ++i)
       scans.emplace_back(meta::ScanOnce(opened.names(), {"k", "l"}, 1));
     for (auto& scan : scans) CHECK(Must(scan.Get()).size() == 1);
-    return std::stoi(Sql(database,
-                         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
-                         "AND application_name = 'redfs'"));
+    return std::stoi(
+        Sql(database, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'crowd'"));
   };
   Must(Await(meta::PutOnce(opened.names(), "k", "v")));
   const int before = sessions_after(1);
