@@ -4,9 +4,11 @@ import errno
 import gc
 import io
 import json
+import mmap
 import os
 import pickle
 import random
+import re
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +85,25 @@ def test_more_files_than_descriptors_are_read_whole(redfs, folder):
             min(len(data), 1) for data in files.values()]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"),
+                    reason="needs transparent huge pages")
+def test_only_memory_that_a_read_fills_is_offered_huge_pages(redfs, folder):
+    def advised():
+        with open("/proc/self/smaps") as file:
+            areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
+        spans = [(int(start, 16) - address, int(end, 16) - address)
+                 for start, end, flags in areas if "hg" in flags.split()]
+        return [(start, end) for start, end in spans if end > 0 and start < len(memory)]
+
+    [(path, data)] = make_files(folder, [7 * MIB]).items()
+    memory = numpy.frombuffer(mmap.mmap(-1, 16 * MIB, mmap.MAP_PRIVATE), dtype=numpy.uint8)
+    address = memory.ctypes.data
+    assert redfs.read_ranges([(path, 0, memory[100:100 + len(data)])]) == [len(data)]
+    assert memory[100:100 + len(data)].tobytes() == data
+    [(start, end)] = advised()
+    assert 100 <= start and start + 4 * MIB <= end <= 100 + len(data)
 
 
 def test_files_are_read_into_given_buffers_if_they_fit(redfs, folder):

@@ -1,8 +1,11 @@
 #include "usrbio/python/batch_ring.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -16,6 +19,16 @@ constexpr auto kInterruptInterval = std::chrono::milliseconds(100);
 
 bool IsStaged(const Transfer& transfer) {
   return transfer.buffer == nullptr && !transfer.memory.empty();
+}
+
+// A new tensor's memory has no pages yet, and faulting them in one by one costs more than the copy.
+// All of it is about to be filled, so huge pages waste nothing. This is only advice.
+void AskForHugePages(std::span<char> memory) {
+  constexpr size_t kHugePageBytes = 2 << 20;
+  void* start = memory.data();
+  size_t size = memory.size();
+  if (std::align(kHugePageBytes, kHugePageBytes, start, size) == nullptr) return;
+  madvise(start, size - size % kHugePageBytes, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -126,6 +139,9 @@ int BatchRing::Run(Operation operation, std::span<Transfer> transfers,
   const bool staged = std::ranges::any_of(transfers, IsStaged);
   if (staged && staging_ == nullptr) {
     if (const int error = SharedBuffer::Create(connection_, kStagingBytes, staging_)) return error;
+  }
+  for (const Transfer& transfer : transfers) {
+    if (operation == Operation::kRead && IsStaged(transfer)) AskForHugePages(transfer.memory);
   }
   Batch batch(*ring_, staged ? staging_.get() : nullptr, operation, transfers);
   std::vector<Completion> completions(ring_->entries());
