@@ -49,6 +49,8 @@ class Relay {
   void Set(Fault fault) { fault_ = fault; }
   int losses() const { return losses_; }
 
+  void RefuseNewSessions() { refusing_ = true; }
+
  private:
   static sockaddr_un AddressIn(const std::string& directory) {
     sockaddr_un address = {.sun_family = AF_UNIX};
@@ -75,6 +77,7 @@ class Relay {
     }
     if (polls.back().revents == 0) return;
     Fd client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (refusing_) return;
     Fd server(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
     const sockaddr_un address = AddressIn(upstream_);
     if (connect(server.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
@@ -90,6 +93,7 @@ class Relay {
   std::vector<Fd> ends_;  // In pairs: a client's, and then the server's.
   std::atomic<Fault> fault_ = Fault::kNone;
   std::atomic<int> losses_ = 0;
+  std::atomic<bool> refusing_ = false;
   std::jthread thread_;
 };
 
@@ -304,15 +308,19 @@ TEST_CASE("changes to one key share commits, and large values arrive whole") {
   CHECK(Must(Await(meta::Transact(opened.names(), Increment))) == 1001);
 }
 
+// Of a store whose only key is "k".
+void ScanAtOnce(KvStore& store, int count) {
+  std::vector<Pending<absl::StatusOr<std::vector<KeyValue>>>> scans;
+  scans.reserve(count);
+  for (int i = 0; i < count; ++i) scans.emplace_back(meta::ScanOnce(store, {"k", "l"}, 1));
+  for (auto& scan : scans) CHECK(Must(scan.Get()).size() == 1);
+}
+
 TEST_CASE("a crowd of reads is spread over several sessions, and a few share one") {
   const std::string database = NewDatabase();
   Opened opened(database + "&application_name=crowd", {}, 0);
   const auto sessions_after = [&](int count) {
-    std::vector<Pending<absl::StatusOr<std::vector<KeyValue>>>> scans;
-    scans.reserve(count);
-    for (int i = 0; i < count; ++i)
-      scans.emplace_back(meta::ScanOnce(opened.names(), {"k", "l"}, 1));
-    for (auto& scan : scans) CHECK(Must(scan.Get()).size() == 1);
+    ScanAtOnce(opened.names(), count);
     return std::stoi(
         Sql(database, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'crowd'"));
   };
@@ -320,6 +328,14 @@ TEST_CASE("a crowd of reads is spread over several sessions, and a few share one
   const int before = sessions_after(1);
   CHECK(sessions_after(20) == before);
   CHECK(sessions_after(1000) == before + 3);
+}
+
+TEST_CASE("a crowd of reads makes do with one session if the database gives no more") {
+  Relay relay(NewDatabase());
+  Opened opened(relay.url(), {}, 0);
+  Must(Await(meta::PutOnce(opened.names(), "k", "v")));
+  relay.RefuseNewSessions();
+  ScanAtOnce(opened.names(), 10'000);
 }
 
 TEST_CASE("a snapshot of several databases is of one moment, and stays") {

@@ -19,6 +19,8 @@ constexpr Duration kRedundancyPeriod = std::chrono::seconds(1);
 // A session has one processor and makes one disk read at a time, so a crowd is spread over several.
 constexpr size_t kReaders = 4;
 constexpr size_t kCallersToSpill = 32;
+// The database may have no more sessions to give.
+constexpr Duration kOneReaderAfterFailure = std::chrono::seconds(5);
 
 // The failures of one read after which the term ends, so that another server can try.
 constexpr int kMaxReadAttempts = 200;
@@ -278,6 +280,7 @@ void TermStore::OnDisconnected() {
 }
 
 Reader& TermStore::PickReader() {
+  if (Loop::Current().now() < one_reader_until_) return readers_.front();
   const auto roomy = std::ranges::find_if(
       readers_, [](const Reader& reader) { return reader.callers() < kCallersToSpill; });
   return roomy != readers_.end() ? *roomy
@@ -306,6 +309,7 @@ void TermStore::OnDurable(Writes writes) {
 }
 
 Task<absl::Status> TermStore::PauseAfter(absl::Status failure, int attempts) {
+  one_reader_until_ = Loop::Current().now() + kOneReaderAfterFailure;
   if (attempts == kMaxReadAttempts) tenure_.End(std::string(failure.message()));
   CO_RETURN_IF_ERROR(tenure_.Check());
   if (retry_log_.Allow()) LogWarning("trying a read again: {}", failure);

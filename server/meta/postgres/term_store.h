@@ -62,6 +62,7 @@ class TermStore final : public KvStore, private Committer::Listener {
   Tenure& tenure_;
   Committer committer_;
   std::deque<Reader> readers_;  // Each connects when it is first used.
+  Instant one_reader_until_;
   RecordCache cache_;
   uint64_t version_ = 0;  // Counts the transactions that have been applied.
   absl::btree_map<std::string, Recent> recent_;
