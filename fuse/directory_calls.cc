@@ -75,6 +75,14 @@ Task<absl::StatusOr<Listing>> FetchListing(MountState& mount, InodeId directory,
   Listing listing{.follows = std::max(cookie, kAfterDotDot), .changes = mount.inodes.changes()};
   CO_ASSIGN_OR_RETURN(listing.page, co_await mount.names.ReadDirectory(directory, cookie));
   listing.fetched_at = Loop::Current().now();
+  // A commit in the background would outdate these attributes, and counts as no change.
+  for (DirectoryEntry& entry : listing.page.entries) {
+    const Attributes& committed = entry.view.attributes;
+    const Attributes current = mount.files.WithLocalWrites(committed);
+    if (current.size != committed.size || current.mtime != committed.mtime) {
+      entry.view.attributes_valid_for = {};
+    }
+  }
   co_return listing;
 }
 

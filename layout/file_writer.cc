@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "proto/meta_wire.h"
+
 namespace redfs {
 namespace {
 
@@ -75,7 +77,7 @@ void FileWriter::Punch(uint64_t from, uint64_t to) {
 }
 
 bool FileWriter::ForgoMtime() {
-  if (!began_empty_ || has_begun_commit_) return false;
+  if (epoch_ != kFirstEpoch || !began_empty_ || has_begun_commit_) return false;
   newest_.mtime.reset();
   return true;
 }

@@ -60,9 +60,11 @@ class OpenFile {
 
   Task<absl::Status> Commit(CommitReason reason);
 
-  // For a caller that is about to set the mtime. If the file is empty but for uncommitted writes,
-  // their commit will not touch the mtime, so the two can be made side by side: returns true.
-  // Should the commit fail, the size shows it. Any other file would pass for a finished copy.
+  // For a caller that is about to set the mtime. If the file has just been created and has had no
+  // commit, its first will leave the mtime alone, so the two can be made side by side: returns
+  // true. Should only the commit be made, the mtime is that of the creation; should only the
+  // change, the file is empty. Any other file could pass for a finished copy, or for an unchanged
+  // one.
   Task<bool> LeaveMtimeToCaller();
 
   // Commits, and gives the delegation back.

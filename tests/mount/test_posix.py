@@ -1,5 +1,6 @@
 """One mount behaves as a local file system does."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -138,17 +139,40 @@ def test_a_long_listing_can_be_resumed_and_rewound(folder):
     assert len(run("ls", "-la", folder).stdout.splitlines()) == len(names) + 3
 
 
-# In the larger directory, a page has been fetched ahead by the time that the files change.
-@pytest.mark.parametrize("files, listed_before", [(100, 1), (1200, 300)])
-def test_listing_does_not_bring_back_an_old_size(folder, files, listed_before):
-    for number in range(files):
-        (folder / f"{number:0200}").touch()
+def test_listing_does_not_bring_back_an_old_size(folder):
+    for number in range(100):
+        (folder / str(number)).touch()
     with os.scandir(folder) as entries:
-        for _ in range(listed_before):
+        next(entries).stat()
+        for number in range(100):
+            (folder / str(number)).write_bytes(b"grown")
+        assert {entry.stat().st_size for entry in entries} == {5}
+
+
+@pytest.mark.parametrize("written", ["after the fetch", "before it, and committed after it"])
+def test_a_page_that_was_fetched_ahead_does_not_bring_back_an_old_size(folder, written):
+    for number in range(700):
+        os.mknod(folder / f"{number:0200}")
+    late = os.listdir(folder)[512:560]
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(opened(folder / name, os.O_WRONLY)) for name in late]
+
+        def write_all():
+            for fd in files:
+                os.write(fd, b"grown")
+
+        if written != "after the fetch":
+            write_all()
+            time.sleep(0.6)  # The commits come after a second, and the page then has 0.6 s left.
+        entries = stack.enter_context(os.scandir(folder))
+        for _ in range(300):
             next(entries).stat()
-        for number in range(files):
-            (folder / f"{number:0200}").write_bytes(b"grown")
-        assert [entry.stat().st_size for entry in entries] == [5] * (files - listed_before)
+        if written == "after the fetch":
+            write_all()
+        else:
+            time.sleep(0.6)
+        sizes = {entry.name: entry.stat().st_size for entry in entries}
+    assert [sizes[name] for name in late] == [5] * len(late)
 
 
 @pytest.mark.parametrize("size", [10, 100 * KIB])
@@ -162,8 +186,9 @@ def test_an_mtime_that_is_set_before_close_stays_until_the_next_write(mount_pair
         return both
 
     began = time.time()
-    (folder / "f").write_bytes(before)
-    with opened(folder / "f", os.O_WRONLY | os.O_APPEND) as fd:
+    if before:
+        (folder / "f").write_bytes(before)
+    with opened(folder / "f", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
         os.write(fd, data(size))
         os.utime(fd, (1, 2))
         assert seen() == (len(before) + size, 2)
