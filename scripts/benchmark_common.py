@@ -82,6 +82,19 @@ def machine_seconds() -> float:
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
+def await_idle(seconds: float) -> None:
+    """Gives background work up to this long to end."""
+    for _ in range(round(seconds * 10)):
+        before = machine_seconds()
+        time.sleep(0.1)
+        if machine_seconds() - before < 0.025:
+            break
+
+
+def daemon_of(mount: Path) -> int:
+    return int(json.loads(run(REDFS, "stats", mount, "--json"))["pid"])
+
+
 def fio(folder: Path, direction: str, size: int, load: list[str],
         watched: dict[str, list[int]]) -> Figures:
     """Moves `size` bytes of one file. A write's time includes its final fsync."""
@@ -124,7 +137,7 @@ class Cluster:
     def mount(self) -> None:
         self.path.mkdir(exist_ok=True)
         run(REDFS, "mount", self.folder / "cluster.toml", self.path)
-        self.daemon = json.loads(run(REDFS, "stats", self.path, "--json"))["pid"]
+        self.daemon = daemon_of(self.path)
 
     def unmount(self) -> None:
         """Returns once the daemon has gone, and its caches with it."""

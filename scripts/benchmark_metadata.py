@@ -18,8 +18,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmark_common import (GIB, REDFS, ROOT, Figures, peak_mib, positive, process_seconds,
-                              progress, require_space, run)
+from benchmark_common import (GIB, REDFS, ROOT, Figures, await_idle, peak_mib, positive,
+                              process_seconds, progress, require_space, run)
 
 NEEDS_TESTS = True
 PROGRAMS = REDFS.parent / "tests/meta"
@@ -123,6 +123,7 @@ class Load:
         if not (answer := self.mounts.stdout.readline().split()):
             raise SystemExit("the simulated mounts failed")
         count = int(answer[0])
+        await_idle(3)  # What the round has left to do is its cost, and must not slow the next.
         costs = {name: (total - before.get(name, 0)) * 1e6 / count
                  for name, total in self.used().items()}
         return {f"{call}_per_s": count / float(answer[1]),

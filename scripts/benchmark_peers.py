@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import peer_report
-from benchmark_common import (GIB, REDFS, ROOT, build_python_package, new_cluster, peak_mib,
-                              positive, progress, require_space, run, shell_function)
+from benchmark_common import (GIB, REDFS, ROOT, build_python_package, daemon_of, new_cluster,
+                              peak_mib, positive, progress, require_space, run, shell_function)
 
 PEER = ROOT / "scripts/peer"
 PEERS = ["gluster", "ceph", "moosefs", "seaweedfs"]
@@ -97,7 +97,8 @@ def _compare(place: str, folder: Path, command: list[str], peers: list[str]) -> 
             output = fsbench.communicate()[0]
         if fsbench.returncode != 0:
             sys.exit("scripts/fsbench.py failed")
-        return json.loads(output) | {"daemon_peak_mib": peak_mib(cluster.daemon)}
+        peak = max(peak_mib(daemon_of(path)) for path in mounts["redfs"])
+        return json.loads(output) | {"daemon_peak_mib": peak}
 
 
 def measure(scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:

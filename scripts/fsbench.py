@@ -22,7 +22,7 @@ from functools import partial
 from pathlib import Path
 
 import steps_ring
-from benchmark_common import machine_seconds, positive, progress
+from benchmark_common import await_idle, machine_seconds, positive, progress
 from peer_report import left_behind
 from steps import GIB, MIB, Done, Step, Task
 from workloads import WORKLOADS, Workload
@@ -96,11 +96,7 @@ def run_step(step: Step, tasks: list[Task], seconds: float) -> Outcome:
 def settle(seconds: float, drop_caches: bool) -> None:
     """Flushes, gives background work some time to end, and empties the kernel's caches."""
     os.sync()
-    for _ in range(round(seconds * 10)):
-        before = machine_seconds()
-        time.sleep(0.1)
-        if machine_seconds() - before < 0.025:
-            break
+    await_idle(seconds)
     if drop_caches:
         os.sync()
         Path("/proc/sys/vm/drop_caches").write_text("3")
@@ -223,7 +219,10 @@ def compare(load: Workload, ways: dict[str, Way], seed: str, runs: int) -> dict[
     results = {label: Result() for label in ways}
     lasting = {label: Trial.begin(way, seed) for label, way in ways.items() if load.lasting}
     if lasting:
-        prepare(list(lasting.values()))
+        try:
+            prepare(list(lasting.values()))
+        except RuntimeError as failure:
+            return {label: Result(error=str(failure)) for label in ways}
     for run in range(runs):
         behind = left_behind(load.name, {label: result.rate for label, result in results.items()})
         for label, result in results.items():

@@ -15,7 +15,7 @@ PEERS = {"gluster", "ceph", "moosefs", "seaweedfs"}
 SYNCING_PEERS = {"gluster", "ceph"}  # The others' fsync does not reach the disk.
 FIVEFOLD = {"random-4k", "random-write-4k", "small-create"}
 LARGE_WRITES = {"checkpoint-write", "checkpoint-write-4", "torch-save"}
-CONTENDING = 0.7  # Of the best peer's rate.
+CONTENDING = 0.5  # Of the best peer's rate.
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,22 @@ def _rows(figures: Any) -> list[Row]:
             for name, workload in figures["workloads"].items()]
 
 
-def _cell(result: Any, unit: str) -> str:
+def _cell(result: Any, unit: str, rounds: int) -> str:
     if result is None:
         return ""
     if result["error"]:
         return "failed"
     short = "\\*" if any(sample["cut_short"] for sample in result["samples"]) else ""
+    short += "†" if len(result["samples"]) < rounds else ""
     cpu = f" ({result['cpu']:.2g})" if unit == "MiB/s" else ""
     return f"{result['rate']:,.0f}{short}{cpu}"
 
 
 def table(place: str, figures: Any) -> str:
-    """Markdown. Brackets hold the machine's CPU seconds per GiB; a star marks fewer files."""
+    """Markdown. Brackets hold the machine's CPU seconds per GiB.
+
+    A star marks fewer files, and a dagger fewer rounds.
+    """
     rows = _rows(figures)
     labels = [label for label in NAMES if any(label in row.rates for row in rows)]
     judged = ["To the best peer", "Aim"] if PEERS & set(labels) else []
@@ -72,7 +76,9 @@ def table(place: str, figures: Any) -> str:
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         unit, results = (figures["workloads"][row.name][key] for key in ("unit", "results"))
-        lines.append([row.name, unit, *(_cell(results.get(label), unit) for label in labels)])
+        rounds = max(len(result["samples"]) for result in results.values())
+        cells = (_cell(results.get(label), unit, rounds) for label in labels)
+        lines.append([row.name, unit, *cells])
         if best := row.best(PEERS):
             verdict = "" if row.rates["redfs"] >= row.aim(place) else ", missed"
             lines[-1] += [f"**{row.rates['redfs'] / best:.1f}**",
