@@ -206,7 +206,8 @@ def test_top_shows_a_user_no_name_that_they_may_not_list(folder):
     (folder / "private").mkdir(0o700)
     (folder / "own").touch()
     os.chown(folder / "own", USER, USER)
-    writes = "while :; do echo >own; echo >&0; sleep 0.01; done"
+    # With the trap, the shell outlives its `sleep`, which would keep the mount busy.
+    writes = "trap exit TERM; while :; do echo >own; echo >&0; sleep 0.01; done"
     # The user is handed a file whose folder is closed to them.
     with opened(folder / "private/handed-over", os.O_WRONLY | os.O_CREAT) as handed, \
             opened(REDFS) as program, \
@@ -221,6 +222,6 @@ def test_top_shows_a_user_no_name_that_they_may_not_list(folder):
                 "own", "private/handed-over", "roots-own"})
             seen = wait_until(lambda: len((frame := json.loads(look()))["files"]) > 1 and frame)
         finally:
-            job.kill()
+            job.terminate()
     assert sorted(file.get("path", "") for file in seen["files"]) == ["", "own"]
     assert {process["uid"] for process in seen["processes"]} == {USER}

@@ -100,7 +100,7 @@ def test_a_large_file_is_cached_once_that_would_help(shared_mount, folder, lesso
     with opened(path, os.O_PATH):  # Keeps the inode, and so its history, in the kernel.
         with counting(shared_mount) as first:
             if lesson == "small reads":
-                read_in_calls(path, 4 * KIB, MIB)
+                read_in_calls(path, 4 * KIB, 100 * KIB)  # Too few to be held against the thread.
             else:
                 read_in_calls(path, MIB, LARGE)
                 read_in_calls(path, MIB, LARGE)

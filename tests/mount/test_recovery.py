@@ -198,6 +198,8 @@ def test_wrong_metadata_deletes_no_shard(cluster, wrong):
     files |= write(mount, {"later": data(6 * MIB, 3)})
     await_heartbeats(cluster, mount, rounds=1)
     mount.unmount()
+    # The counts may have risen for the earlier files, and not yet for that round's.
+    wait_until(lambda: set(shards_by_device(cluster).values()) == {len(files) + 1})
     before = shards_by_device(cluster)
     cluster.kill(*cluster.servers)
     state.rename(right)
