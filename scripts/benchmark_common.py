@@ -171,10 +171,13 @@ def new_cluster(scratch: Path) -> Iterator[Cluster]:
         os.sync()  # So that freeing the space does not slow the next measurement.
 
 
+def median_of_each(samples: list[Figures]) -> Figures:
+    return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
+
+
 def medians(samples: list[Figures]) -> Figures:
     rates = [sample["mib_per_s"] for sample in samples]
-    middle = {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
-    return {**middle, "min_mib_per_s": min(rates), "max_mib_per_s": max(rates)}
+    return {**median_of_each(samples), "min_mib_per_s": min(rates), "max_mib_per_s": max(rates)}
 
 
 def print_streams(results: dict[str, Figures], name_width: int) -> None:

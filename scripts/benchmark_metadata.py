@@ -12,14 +12,13 @@ import contextlib
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmark_common import (GIB, REDFS, ROOT, Figures, await_idle, peak_mib, positive,
-                              process_seconds, progress, require_space, run)
+from benchmark_common import (GIB, REDFS, ROOT, Figures, await_idle, median_of_each, peak_mib,
+                              positive, process_seconds, progress, require_space, run)
 
 NEEDS_TESTS = True
 PROGRAMS = REDFS.parent / "tests/meta"
@@ -145,8 +144,7 @@ def compare(scratch: Path, back_end: str, sizes: dict[str, int],
                        for size, load in loads.items()}
                       for _ in range(WARM_UP_ROUNDS[call] + arguments.runs)][-arguments.runs:]
             for size, figures in results.items():
-                figures |= {key: statistics.median(each[size][key] for each in rounds)
-                            for key in rounds[0][size]}
+                figures |= median_of_each([each[size] for each in rounds])
         for size, load in loads.items():
             results[size]["server_peak_mib"] = peak_mib(load.server)
     return results

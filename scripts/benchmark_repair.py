@@ -5,14 +5,13 @@ import json
 import os
 import shutil
 import signal
-import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmark_common import (GIB, MIB, REDFS, STREAM, Cluster, Figures, fio, gib, new_cluster,
-                              positive, progress, require_space, run)
+from benchmark_common import (GIB, MIB, REDFS, STREAM, Cluster, Figures, fio, gib, median_of_each,
+                              new_cluster, positive, progress, require_space, run)
 
 DIRECT = ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=16", "--fallocate=none"]
 WIPED = ("node1", "node2")
@@ -115,7 +114,7 @@ def measure(scratch: Path, arguments: argparse.Namespace) -> Figures:
             disk = 1 / (idle["read_part"] / read + (1 - idle["read_part"]) / write)
             rounds.append({"idle_mib_per_s": idle["mib_per_s"], "disk_mib_per_s": disk,
                            **under_load(cluster, arguments)})
-    return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
+    return median_of_each(rounds)
 
 
 def report(results: Figures) -> None:
