@@ -137,6 +137,7 @@ class Server final : public ActiveServer {
     }
     wire::HeartbeatReply reply;
     CO_RETURN_IF_ERROR(co_await guard_.Serve(heartbeat, reply));
+    CO_RETURN_IF_ERROR(co_await healer_.NoteFounders(heartbeat));
     CO_RETURN_IF_ERROR(co_await nodes_.NoteHeartbeat(heartbeat, connection));
     if (guard_.MayDelete()) CO_RETURN_IF_ERROR(co_await dead_shards_.Serve(heartbeat, reply));
     for (const MountId mount : sessions_.Fenced()) reply.add_fenced_mounts(Raw(mount));

@@ -22,6 +22,10 @@ class Healer {
   void Start();
   Task<> Stop();
 
+  Task<absl::Status> NoteFounders(const wire::Heartbeat& heartbeat) {
+    return rebalancer_.NoteFounders(heartbeat);
+  }
+
  private:
   Task<absl::StatusOr<wire::UpkeepStatus>> Status(const wire::Empty& request);
   Task<absl::StatusOr<wire::ScrubReply>> Scrub(const wire::Empty& request);

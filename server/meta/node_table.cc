@@ -108,6 +108,7 @@ Task<absl::Status> NodeTable::NoteHeartbeat(const wire::Heartbeat& heartbeat,
     for (auto& other : nodes_) Cede(other.second.record, record);
   }
   node.record = std::move(record);
+  node.reported_at = now;
   if (connection->closed()) co_return absl::OkStatus();
   if (node.connection != connection) {
     LogInfo("data node {} is up at {}", node.record.name(), node.record.address());
@@ -171,6 +172,12 @@ wire::ClusterMap NodeTable::Map() const {
     status.set_up(Clock::now() < node.up_until);
   }
   return map;
+}
+
+bool NodeTable::IsUsageNewerThan(Instant moment) const {
+  return std::ranges::all_of(nodes_, [moment, now = Clock::now()](const auto& entry) {
+    return entry.second.reported_at > moment || now >= entry.second.up_until;
+  });
 }
 
 size_t NodeTable::device_count() const {

@@ -41,6 +41,9 @@ class NodeTable {
   bool HasDevice(DeviceId device) const { return Owner(device) != nullptr; }
   size_t device_count() const;
 
+  // Whether the usage in the map, of each node that is up, was reported after that moment.
+  bool IsUsageNewerThan(Instant moment) const;
+
   // Whether programs have lately given some node more than a trickle of IO.
   bool foreground_busy() const { return Clock::now() < busy_until_; }
 
@@ -59,6 +62,7 @@ class NodeTable {
     wire::NodeRecord record;
     std::string stored;  // The record as the store has it.
     Instant stored_at;
+    Instant reported_at;
     int storing = 0;  // Heartbeats that are waiting for the store.
     Instant up_until;
     std::shared_ptr<Connection> connection;

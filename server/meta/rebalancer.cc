@@ -42,6 +42,12 @@ bool IsOwed(const std::map<DeviceId, int64_t>& excess, DeviceId device) {
   return found != excess.end() && -found->second >= kLeastShareBytes;
 }
 
+bool IsAnyAway(const DeviceStates& devices) {
+  return std::ranges::any_of(devices.map().devices, [&](const DeviceInfo& device) {
+    return devices.Of(device.id) == ShardState::kAway;
+  });
+}
+
 }  // namespace
 
 Task<absl::Status> Rebalancer::Load() {
@@ -85,47 +91,63 @@ void Rebalancer::Report(wire::UpkeepStatus& status) {
   if (status.rebalancing()) status.set_rebalance_bytes_left(left);
 }
 
+Task<absl::Status> Rebalancer::NoteFounders(const wire::Heartbeat& heartbeat) {
+  if (tasks_.size() == 0) co_return absl::OkStatus();
+  for (const wire::DeviceReport& report : heartbeat.devices()) {
+    const DeviceId device{report.id()};
+    if (context_.nodes.HasDevice(device)) continue;
+    founders_.erase(device);
+    KeyRange range = keys::AllGroupsOnDevices();
+    CO_ASSIGN_OR_RETURN(const auto page, co_await TakeIndexPage(context_.stores, range));
+    if (page.empty()) founders_.insert(device);
+  }
+  co_return absl::OkStatus();
+}
+
+// What `settled_` should be by now. A drain that is undone leaves a newcomer.
+std::set<DeviceId> Rebalancer::TakeSettled(const DeviceStates& devices) {
+  std::set<DeviceId> settled;
+  for (const DeviceInfo& device : devices.map().devices) {
+    const bool founder = founders_.erase(device.id) > 0;
+    if ((founder || settled_.contains(device.id)) && !device.draining) settled.insert(device.id);
+  }
+  return settled;
+}
+
+// A newcomer is judged once, so the usage must be whole: every node has reported since the newcomer
+// was seen and since repair last wrote, and none that may hold most of the data is away.
 Task<> Rebalancer::Run() {
-  // A heartbeat's worth of calm, so that the usage includes what repair has just written.
-  constexpr int kCalmTicks = 3;
-  int calm_ticks = 0;
   std::shared_ptr<const DeviceStates> seen;
+  std::vector<DeviceId> newcomers;
+  Instant calm_since;
   while (co_await tasks_.Sleep(kTick)) {
     const std::shared_ptr<const DeviceStates> devices = mover_.Devices();
-    if (std::exchange(seen, devices) == devices && calm_ticks == 0) continue;
+    if (std::exchange(seen, devices) == devices && newcomers.empty()) continue;
 
-    // A drain that is undone leaves a newcomer.
-    std::set<DeviceId> settled = settled_;
-    std::erase_if(settled, [&](DeviceId id) {
-      const DeviceInfo* device = devices->Find(id);
-      return device == nullptr || device->draining;
-    });
-    std::vector<DeviceId> newcomers = Newcomers(*devices);
-    if (!newcomers.empty()) {
-      const Excess excess = MeasureExcess(*devices);
-      for (const DeviceId device : newcomers) {
-        if (!IsOwed(excess, device)) settled.insert(device);
-      }
-      std::erase_if(newcomers, [&](DeviceId device) { return settled.contains(device); });
-    }
-    calm_ticks = !newcomers.empty() && repairer_.idle() ? calm_ticks + 1 : 0;
-    absl::Status status;
-    if (calm_ticks >= kCalmTicks) {
-      status = co_await Fill(devices, newcomers);
+    absl::Status status = co_await Store(TakeSettled(*devices));
+    const std::vector<DeviceId> earlier = std::exchange(newcomers, Newcomers(*devices));
+    if (newcomers.empty() || newcomers != earlier || !repairer_.idle() || IsAnyAway(*devices)) {
+      calm_since = Clock::now();
+    } else if (status.ok() && context_.nodes.IsUsageNewerThan(calm_since)) {
+      status = co_await Fill(newcomers);
+      if (tasks_.stopping()) break;
+      std::set<DeviceId> settled = settled_;
       if (status.ok()) settled.insert(newcomers.begin(), newcomers.end());
+      status.Update(co_await Store(std::move(settled)));
+      excess_.clear();
     }
-    if (tasks_.stopping()) break;
-    status.Update(co_await Store(std::move(settled)));
-    excess_.clear();
     if (status.ok()) continue;
     LogWarning("rebalancing pauses: {}", status);
     co_await tasks_.Sleep(kRetryDelay);
   }
 }
 
-Task<absl::Status> Rebalancer::Fill(std::shared_ptr<const DeviceStates> devices,
-                                    std::vector<DeviceId> newcomers) {
+Task<absl::Status> Rebalancer::Fill(std::vector<DeviceId> newcomers) {
+  const std::shared_ptr<const DeviceStates> devices = mover_.Devices(/*fresh=*/true);
+  if (!repairer_.idle()) co_return absl::AbortedError("a device has come or gone");
   const Excess excess = MeasureExcess(*devices);
+  std::erase_if(newcomers, [&](DeviceId device) { return !IsOwed(excess, device); });
+  if (newcomers.empty()) co_return absl::OkStatus();
   LogInfo("moving shards to {} new devices", newcomers.size());
   excess_ = excess;
   failure_ = {};

@@ -5,12 +5,13 @@ import json
 import os
 import random
 import shutil
-import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster import await_exit, redfs, redfs_json, run, wait_until
+from cluster import redfs, redfs_json, run, wait_until
 from drives import await_shards, equip, loop_device
 from helpers import KIB, MIB, counting, data, opened, same
 
@@ -86,8 +87,8 @@ def used_bytes(cluster):
 
 def flip_bytes(cluster, nodes, choose):
     """Flips a byte in each written page of the nodes' devices for which `choose(node, page)`."""
+    cluster.down()  # So that no page waits in a log, and repair has no cause to read any.
     for node in nodes:
-        await_exit(cluster.pid(node), signal.SIGTERM)  # So that no page waits in its log.
         with open(cluster.directory / node / "device", "r+b") as device:
             contents = device.read(64 * MIB)
             for start in range(PAGE, len(contents), PAGE):
@@ -348,6 +349,32 @@ def test_a_node_is_added_and_another_drained_and_removed_while_files_are_written
     await_no_waste(cluster)
     cluster.kill("node1", "node2")
     check_files(mount, files)
+
+
+@pytest.mark.parametrize("others", ["have yet to report", "are down"])
+def test_a_new_node_gets_its_share_though_the_usage_of_the_others_is_unknown(cluster, mount, others):
+    write_files(mount, sizes=[MIB], copies=14)
+    old = list(cluster.nodes)
+    cluster.nodes.append("node7")
+    cluster.servers.append("node7")
+    if others == "are down":
+        cluster.kill(*old)
+        markers = [cluster.directory / f"{node}.removed" for node in old]
+        for marker in markers:
+            marker.touch()  # So that `up` leaves them dead.
+        cluster.up()
+        time.sleep(2)
+        for marker in markers:
+            marker.unlink()
+        cluster.up()
+    else:
+        cluster.pause(*old)
+        with ThreadPoolExecutor() as background:
+            started = background.submit(cluster.up)
+            time.sleep(2)
+            cluster.resume(*old)
+            started.result()
+    wait_until(lambda: used_bytes(cluster)["node7"] >= 2 * MIB, "the new node to get its share")
 
 
 @pytest.mark.full
