@@ -153,13 +153,25 @@ struct ConfirmCommand {
     return absl::OkStatus();
   }
 
-  // Metadata that accounts for less than half of the data is most likely not the one that is meant.
   static absl::Status RefuseLoss(const FsckSummary& summary) {
-    if (summary.named.bytes == 0 && summary.problems.contains(ProblemKind::kNodeDown)) {
+    if (summary.moved_shards > 0) {
+      return absl::FailedPreconditionError(
+          "shards of unreadable files are on other devices than this metadata says, and would be "
+          "deleted\nA restore finds them: see `redfs restore --help`. To go on anyway, add "
+          "--force.");
+    }
+    const bool nodes_down = summary.problems.contains(ProblemKind::kNodeDown);
+    if (nodes_down && summary.problems.contains(ProblemKind::kUnreadable)) {
+      return absl::FailedPreconditionError(
+          "data nodes are down, and may hold the shards that unreadable files lack\nStart them, or "
+          "remove them or those files. To go on anyway, add --force.");
+    }
+    if (nodes_down && summary.named.bytes == 0) {
       return absl::FailedPreconditionError(
           "data nodes are down, and this metadata names no shard on those that answer, so it "
           "might delete everything\nStart them first. To go on anyway, add --force.");
     }
+    // Metadata that accounts for less than half of the data is most likely not what is meant.
     const uint64_t unnamed = summary.orphans.bytes + summary.uncommitted.bytes;
     if (unnamed <= summary.named.bytes) return absl::OkStatus();
     return absl::FailedPreconditionError(fmt::format(
@@ -196,7 +208,7 @@ Example:
   redfs fsck /srv/redfs/cluster.toml; redfs confirm /srv/redfs/cluster.toml)");
   auto& confirm = line.Bind<ConfirmCommand>();
   line.AddCluster(&confirm.source, &confirm.key_file);
-  line.AddFlag("--force", &confirm.force, "Confirm even if most of the data would be deleted");
+  line.AddFlag("--force", &confirm.force, "Confirm even if data that is wanted may be deleted");
 }
 
 }  // namespace redfs

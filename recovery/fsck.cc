@@ -5,6 +5,7 @@
 #include "recovery/group_check.h"
 #include "recovery/layout_check.h"
 #include "recovery/meta_link.h"
+#include "recovery/moved_shards.h"
 #include "recovery/name_check.h"
 #include "recovery/shard_census.h"
 #include "server/meta/guard.h"
@@ -175,6 +176,10 @@ class Checker {
       if (!group || group->Shards() != checked) continue;
       for (const GroupFault& fault : verdict.faults) {
         findings_.Add(suspect.inode, fault.kind, fault.detail);
+        if (fault.kind != ProblemKind::kUnreadable) continue;
+        CO_ASSIGN_OR_RETURN(const uint64_t moved,
+                            PointAtMovedShards(census_, suspect.inode, *group));
+        summary_.moved_shards += moved;
       }
       break;
     }

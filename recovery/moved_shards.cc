@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "recovery/shard_census.h"
 #include "server/meta/file_change.h"
 #include "server/meta/key_pager.h"
 #include "server/meta/keys.h"
@@ -14,6 +13,57 @@ namespace {
 namespace keys = meta::keys;
 
 constexpr int kWorkers = 64;  // They share syncs.
+
+// The shards of `length` or more bytes that were born as `home`, or that replace it.
+absl::StatusOr<std::vector<ShardLocation>> Descendants(ShardCensus& census, InodeId inode,
+                                                       ShardId home, uint64_t length) {
+  ASSIGN_OR_RETURN(auto shards, census.Find(inode, home.serial, home.origin));
+  ASSIGN_OR_RETURN(const auto rebuilt, census.Find(inode, RebuiltId(home).serial, std::nullopt));
+  shards.insert(shards.end(), rebuilt.begin(), rebuilt.end());
+  std::vector<ShardLocation> usable;
+  for (const CountedShard& shard : shards) {
+    if (!shard.queued && shard.held->length >= length) usable.push_back(shard.location);
+  }
+  return usable;
+}
+
+absl::StatusOr<uint64_t> FindColumns(ShardCensus& census, InodeId inode, Group& group) {
+  uint64_t found = 0;
+  for (uint32_t column = 0; column < group.geometry.width(); ++column) {
+    if (group.ColumnBytes(column) == 0) continue;
+    const ShardId home{group.id.origin, group.id.serial + column};
+    ASSIGN_OR_RETURN(const auto usable,
+                     Descendants(census, inode, home, group.ColumnBytes(column)));
+    if (usable.empty() || std::ranges::count(usable, group.Column(column)) > 0) continue;
+    group.devices[column] = usable.front().device;
+    group.rebuilt[column] = usable.front().shard;
+    ++found;
+  }
+  return found;
+}
+
+// Replicas share an id and are replaced together, so the id with the most of them is taken.
+absl::StatusOr<uint64_t> FindRedo(ShardCensus& census, InodeId inode, Group& group) {
+  if (!group.redo) return 0;
+  Redo& redo = *group.redo;
+  const bool is_first = redo.shard.origin == group.id.origin;
+  const ShardId home = is_first ? redo.shard : ShardId{0, redo.shard.serial};
+  ASSIGN_OR_RETURN(const auto usable, Descendants(census, inode, home, group.tail_bytes()));
+  std::map<ShardId, std::vector<DeviceId>> holders;
+  for (const ShardLocation& replica : usable) holders[replica.shard].push_back(replica.device);
+  Redo best{redo.shard, holders[redo.shard]};
+  for (const auto& [id, devices] : holders) {
+    if (devices.size() > best.replicas.size()) best = {id, devices};
+  }
+  if (best.shard == redo.shard) return 0;
+  const uint64_t found = best.replicas.size();
+  for (const DeviceId device : redo.replicas) {  // These count as lost, and repair replaces them.
+    if (std::ranges::count(best.replicas, device) == 0) best.replicas.push_back(device);
+  }
+  best.replicas.resize(redo.replicas.size());
+  redo = std::move(best);
+  return found;
+}
 
 class Finder {
  public:
@@ -77,60 +127,10 @@ class Finder {
     meta::FileChange change(transaction, wanted.inode, *std::move(file), freed);
     CO_ASSIGN_OR_RETURN(auto* const opened, co_await change.OpenGroup(wanted.group));
     if (!opened->group) co_return 0;
-    CO_ASSIGN_OR_RETURN(const uint64_t found, finder.FindColumns(wanted.inode, *opened->group));
-    CO_ASSIGN_OR_RETURN(const uint64_t replicas, finder.FindRedo(wanted.inode, *opened->group));
-    if (found + replicas > 0) CO_RETURN_IF_ERROR((co_await change.Finish()).status());
-    co_return found + replicas;
-  }
-
-  // The shards of `length` or more bytes that were born as `home`, or that replace it.
-  absl::StatusOr<std::vector<ShardLocation>> Descendants(InodeId inode, ShardId home,
-                                                         uint64_t length) {
-    ASSIGN_OR_RETURN(auto shards, census_.Find(inode, home.serial, home.origin));
-    ASSIGN_OR_RETURN(const auto rebuilt, census_.Find(inode, RebuiltId(home).serial, std::nullopt));
-    shards.insert(shards.end(), rebuilt.begin(), rebuilt.end());
-    std::vector<ShardLocation> usable;
-    for (const CountedShard& shard : shards) {
-      if (!shard.queued && shard.held->length >= length) usable.push_back(shard.location);
-    }
-    return usable;
-  }
-
-  absl::StatusOr<uint64_t> FindColumns(InodeId inode, Group& group) {
-    uint64_t found = 0;
-    for (uint32_t column = 0; column < group.geometry.width(); ++column) {
-      if (group.ColumnBytes(column) == 0) continue;
-      const ShardId home{group.id.origin, group.id.serial + column};
-      ASSIGN_OR_RETURN(const auto usable, Descendants(inode, home, group.ColumnBytes(column)));
-      if (usable.empty() || std::ranges::count(usable, group.Column(column)) > 0) continue;
-      group.devices[column] = usable.front().device;
-      group.rebuilt[column] = usable.front().shard;
-      ++found;
-    }
-    return found;
-  }
-
-  // Replicas share an id and are replaced together, so the id with the most of them is taken.
-  absl::StatusOr<uint64_t> FindRedo(InodeId inode, Group& group) {
-    if (!group.redo) return 0;
-    Redo& redo = *group.redo;
-    const bool is_first = redo.shard.origin == group.id.origin;
-    const ShardId home = is_first ? redo.shard : ShardId{0, redo.shard.serial};
-    ASSIGN_OR_RETURN(const auto usable, Descendants(inode, home, group.tail_bytes()));
-    std::map<ShardId, std::vector<DeviceId>> holders;
-    for (const ShardLocation& replica : usable) holders[replica.shard].push_back(replica.device);
-    Redo best{redo.shard, holders[redo.shard]};
-    for (const auto& [id, devices] : holders) {
-      if (devices.size() > best.replicas.size()) best = {id, devices};
-    }
-    if (best.shard == redo.shard) return 0;
-    const uint64_t found = best.replicas.size();
-    for (const DeviceId device : redo.replicas) {  // These count as lost, and repair replaces them.
-      if (std::ranges::count(best.replicas, device) == 0) best.replicas.push_back(device);
-    }
-    best.replicas.resize(redo.replicas.size());
-    redo = std::move(best);
-    return found;
+    CO_ASSIGN_OR_RETURN(const uint64_t found,
+                        PointAtMovedShards(finder.census_, wanted.inode, *opened->group));
+    if (found > 0) CO_RETURN_IF_ERROR((co_await change.Finish()).status());
+    co_return found;
   }
 
   meta::Stores& stores_;
@@ -141,6 +141,12 @@ class Finder {
 };
 
 }  // namespace
+
+absl::StatusOr<uint64_t> PointAtMovedShards(ShardCensus& census, InodeId inode, Group& group) {
+  ASSIGN_OR_RETURN(const uint64_t columns, FindColumns(census, inode, group));
+  ASSIGN_OR_RETURN(const uint64_t replicas, FindRedo(census, inode, group));
+  return columns + replicas;
+}
 
 Task<absl::StatusOr<uint64_t>> FindMovedShards(meta::Stores& stores, NodeDirectory& nodes) {
   Finder finder(stores);

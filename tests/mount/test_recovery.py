@@ -222,6 +222,12 @@ def test_wrong_metadata_deletes_no_shard(cluster, wrong):
             wait_until(lambda: cluster.status()["pending_shard_deletions"] >= 6)
         await_heartbeats(cluster, mount, rounds=2)
         assert shards_by_device(cluster) == {device: count + 2 for device, count in before.items()}
+        if wrong == "empty":
+            for name in os.listdir(mount):
+                (mount / name).unlink()
+            wait_until(lambda: cluster.status()["pending_file_deletions"] == 0)
+            cluster.kill("node1")
+            assert "might delete everything" in refused("confirm", cluster.config)
         mount.unmount()
 
     # With the right metadata back, every byte is still there.
@@ -353,6 +359,38 @@ def test_restore_from_a_file_finds_shards_that_repair_has_moved(make_cluster):
     config = cluster.directory / "meta/config.toml"
     assert "found 9 shards" in redfs("restore", config, "--from", backup, "--wait", 3).stdout
     assert fsck(cluster.up(), "--data")["problem_counts"] == {"deletions_held": 1}
+    redfs("confirm", cluster.config)
+    await_clean(cluster)
+    check(mount.mount(), files)
+
+
+def test_confirm_spares_moved_shards_on_nodes_that_missed_the_restore(make_cluster):
+    cluster = make_cluster(nodes=3)
+    backup = cluster.home / "backup"
+    mount = cluster.mount()
+    files = write(mount, {"moved": data(MIB)})
+    mount.unmount()
+    redfs("backup", cluster.config, "--to", backup)
+    for node in cluster.nodes:
+        cluster.kill(node)
+        shutil.rmtree(cluster.directory / node)
+        await_clean(cluster.up())
+
+    def restore(*arguments):
+        stop_meta(cluster)
+        shutil.rmtree(cluster.directory / "meta/state")
+        redfs("restore", *arguments, "--from", backup)
+        cluster.up()
+        wait_until(lambda: "node_down" not in fsck(cluster)["problem_counts"])
+
+    cluster.kill(*cluster.nodes)
+    restore(cluster.directory / "meta/config.toml", "--wait", 2)  # This starts no node.
+    assert paths(fsck(cluster), "unreadable") == {"/moved"}
+    assert "A restore finds them" in refused("confirm", cluster.config)
+    cluster.kill(*cluster.nodes)
+    assert "may hold the shards" in refused("confirm", cluster.config)
+
+    restore(cluster.directory)
     redfs("confirm", cluster.config)
     await_clean(cluster)
     check(mount.mount(), files)
