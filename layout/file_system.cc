@@ -282,20 +282,19 @@ Task<absl::StatusOr<InodeView>> FileTable::SetAttributes(InodeId inode,
     }
   }
   const std::shared_ptr<OpenFile> file = Find(inode);
-  if (!change.mtime || !file || !file->has_local_writes()) {
-    co_return co_await meta_->SetAttributes(inode, change);
-  }
-  // A later commit of earlier writes would undo the new mtime. Copying tools set it last.
-  const bool side_by_side = co_await RunOn(file->loop(), file->LeaveMtimeToCaller());
-  if (!side_by_side) {
+  if (change.mtime && file && file->has_local_writes()) {
+    // A later commit of earlier writes would undo the new mtime. Copying tools set it last.
+    const bool side_by_side = co_await RunOn(file->loop(), file->LeaveMtimeToCaller());
+    if (side_by_side) {
+      std::vector<Task<absl::Status>> both;
+      both.push_back(Commit(inode, CommitReason::kClose));
+      both.push_back(ChangeAttributes(inode, change));
+      CO_RETURN_IF_ERROR(co_await AllOf(std::move(both)));
+      co_return co_await meta_->GetAttributes(inode);
+    }
     CO_RETURN_IF_ERROR(co_await Commit(inode, CommitReason::kClose));
-    co_return co_await meta_->SetAttributes(inode, change);
   }
-  std::vector<Task<absl::Status>> both;
-  both.push_back(Commit(inode, CommitReason::kClose));
-  both.push_back(ChangeAttributes(inode, change));
-  CO_RETURN_IF_ERROR(co_await AllOf(std::move(both)));
-  co_return co_await meta_->GetAttributes(inode);
+  co_return co_await meta_->SetAttributes(inode, change);
 }
 
 Task<absl::Status> FileTable::ChangeAttributes(InodeId inode, AttributeChange change) {

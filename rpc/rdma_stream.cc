@@ -61,7 +61,8 @@ absl::StatusOr<RdmaStream::Flushed> RdmaStream::Flush() {
 
 void RdmaStream::Send(RdmaCredits::Grant grant, std::string_view bytes) {
   const std::span<char> slot = Slot(kSlots + next_send_slot_);
-  bytes.copy(slot.data() + BytesOf(grant).copy(slot.data(), sizeof grant), bytes.size());
+  BytesOf(grant).copy(slot.data(), sizeof grant);
+  bytes.copy(slot.data() + sizeof grant, bytes.size());
   send_work_[next_send_slot_] = pair_->Send(slot.first(sizeof grant + bytes.size()));
   next_send_slot_ = (next_send_slot_ + 1) % kSlots;
   messages_sent.Add();
