@@ -240,8 +240,9 @@ void ResetInheritedState() {
 
 int main(int argc, char** argv) {
   redfs::ResetInheritedState();
-  const bool is_helper = argc > 0 && std::string_view(argv[0]).ends_with("mount.redfuse");
-  if (is_helper) {
+  // The kernel calls the type fuse.redfuse, so that is what mount(8) looks for on a remount.
+  const std::string_view name = argc > 0 ? argv[0] : "";
+  if (name.ends_with("mount.redfuse") || name.ends_with("mount.fuse.redfuse")) {
     return RunCommandLine(redfs::DescribeMountHelper(), redfs::kMountHelperExit, argc, argv);
   }
   return RunCommandLine(redfs::DescribeRedfs(), {}, argc, argv);

@@ -3,10 +3,12 @@ bindir = prefix / get_option('bindir')
 
 # mount(8) looks for its helpers in /sbin alone. Any other prefix is left self-contained.
 helper_dir = prefix in ['/usr', '/usr/local'] ? '/sbin' : prefix / get_option('sbindir')
-meson.add_install_script(
-  'sh', '-c', 'mkdir -p "$DESTDIR$1" && ln -sfn "$2" "$DESTDIR$1/mount.redfuse"',
-  'sh', helper_dir, bindir / 'redfs',
-)
+foreach helper : ['mount.redfuse', 'mount.fuse.redfuse']
+  meson.add_install_script(
+    'sh', '-c', 'mkdir -p "$DESTDIR$1" && ln -sfn "$2" "$DESTDIR$1/$3"',
+    'sh', helper_dir, bindir / 'redfs', helper,
+  )
+endforeach
 
 foreach unit : ['redfs-meta.service', 'redfs-store.service']
   configure_file(

@@ -337,7 +337,8 @@ def test_layout_and_stats_print_text_and_json(shared_mount, folder, scratch):
 def test_mount_8_finds_the_helper_and_reads_fstab(shared_cluster, folder, scratch):
     for name in ("sbin", "mnt"):
         (scratch / name).mkdir()
-    (scratch / "sbin/mount.redfuse").symlink_to(REDFS)
+    for helper in ("mount.redfuse", "mount.fuse.redfuse"):
+        (scratch / "sbin" / helper).symlink_to(REDFS)
     (scratch / "fstab").write_text(
         f"{shared_cluster.config} {scratch}/mnt redfuse "
         f"defaults,_netdev,nofail,x-systemd.automount,noatime,subdir={folder.name} 0 0\n")
@@ -346,14 +347,16 @@ def test_mount_8_finds_the_helper_and_reads_fstab(shared_cluster, folder, scratc
         trap 'umount -ql "$1/mnt" || true' EXIT
         mount -t redfuse -o bogus "$2" "$1/mnt" || echo "refused $?"
         mount -t redfuse -sfnv -o bogus "$2" "$1/mnt" >/dev/null
-        mount -t redfuse -o ro "$2" "$1/mnt"
+        mount -t fuse.redfuse -o ro "$2" "$1/mnt"
+        mount -o remount,rw "$1/mnt" || echo "refused $?"
         findmnt -nro FSTYPE,VFS-OPTIONS "$1/mnt"
         umount "$1/mnt"
         mount -a -T "$1/fstab"
         mount -a -T "$1/fstab"
         echo hello > "$1/mnt/greeting"
         """, scratch, shared_cluster.config)
-    assert result.stdout.startswith("refused 32\nfuse.redfuse ro,nosuid,nodev")
+    assert result.stdout.startswith("refused 32\nrefused 32\nfuse.redfuse ro,nosuid,nodev")
+    assert "unmount, then mount" in result.stderr
     assert (folder / "greeting").read_text() == "hello\n"
 
 

@@ -20,7 +20,8 @@ def test_meson_installs_a_working_program_and_its_files(scratch):
     run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", scratch)
     prefix = scratch / "usr/local"
     assert run(prefix / "bin/redfs", "--version").stdout == redfs("--version").stdout
-    assert os.readlink(scratch / "sbin/mount.redfuse") == "/usr/local/bin/redfs"
+    for helper in ("mount.redfuse", "mount.fuse.redfuse"):
+        assert os.readlink(scratch / "sbin" / helper) == "/usr/local/bin/redfs"
     unit = (prefix / "lib/systemd/system/redfs-store.service").read_text()
     assert "ExecStart=/usr/local/bin/redfs store /etc/redfs/store.toml\n" in unit
     assert {"redfs.8", "mount.redfuse.8", "redfs.h", "libredfs.so.1", "redfs.pc", "alerts.yml",
