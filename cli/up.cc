@@ -29,7 +29,7 @@ constexpr Duration kStartLimit = 5min;  // A server may have a long log to repla
 constexpr Duration kAnswerLimit = 20s;  // From when it says that it serves.
 constexpr Duration kPollPeriod = 20ms;
 
-// The kernel can keep a killed server's socket and device for a moment after it drops its lock.
+// The kernel can keep a killed server's device for a moment after it drops its lock.
 constexpr int kStartAttempts = 3;
 constexpr Duration kRetryPause = 300ms;
 

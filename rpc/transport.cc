@@ -7,6 +7,7 @@
 
 #include <csignal>
 #include <list>
+#include <thread>
 
 #include "base/log.h"
 #include "base/metrics.h"
@@ -64,6 +65,16 @@ Fd NewSocket(int family) {
   return fd;
 }
 
+// A killed server's io_uring, and so its socket, outlives it for a moment. Sets errno on failure.
+bool BindPatiently(const Fd& fd, const addrinfo& address) {
+  constexpr int kAttempts = 50;
+  for (int attempt = 1; bind(fd.get(), address.ai_addr, address.ai_addrlen) != 0; ++attempt) {
+    if (errno != EADDRINUSE || attempt == kAttempts) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  return true;
+}
+
 absl::StatusOr<std::vector<IpEndpoint>> CheckedRdmaHosts(const TransportOptions& options) {
   std::vector<IpEndpoint> hosts;
   if (options.kind != TransportKind::kRdma) return hosts;
@@ -95,8 +106,7 @@ class NetworkTransport final : public Transport {
     Fd fd = NewSocket(found->ai_family);
     sockaddr_storage bound{};
     socklen_t size = sizeof bound;
-    if (!fd.valid() || bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 ||
-        listen(fd.get(), SOMAXCONN) != 0 ||
+    if (!fd.valid() || !BindPatiently(fd, *found) || listen(fd.get(), SOMAXCONN) != 0 ||
         getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
       const int error = errno;
       return ErrnoError(error, fmt::format("cannot listen on {}", address.ToString()));

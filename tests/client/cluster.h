@@ -8,7 +8,7 @@
 #include "layout/file_system.h"
 #include "server/meta/meta_server.h"
 #include "server/store/store_server.h"
-#include "tests/client/growth.h"
+#include "tests/support/growth.h"
 #include "tests/support/support.h"
 
 namespace redfs::testing {

@@ -5,7 +5,6 @@
 
 #include <cstdlib>
 
-#include "base/metrics.h"
 
 namespace redfs::testing {
 namespace {
@@ -106,10 +105,5 @@ absl::Status Started::Wait() {
   AwaitCondition([this] { return ended(); });
   return *result_;
 }
-
-Growth::Growth(std::string counter)
-    : counter_(std::move(counter)), start_(Counter::ValueOf(counter_)) {}
-
-uint64_t Growth::operator()() const { return Counter::ValueOf(counter_) - start_; }
 
 }  // namespace redfs::testing

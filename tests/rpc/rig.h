@@ -9,6 +9,7 @@
 #include "base/sync.h"
 #include "rpc/secure_socket.h"
 #include "rpc/transport.h"
+#include "tests/support/growth.h"
 #include "tests/support/support.h"
 
 namespace redfs::testing {
@@ -80,17 +81,6 @@ class Started {
 
  private:
   std::optional<absl::Status> result_;
-};
-
-// How much a counter has grown since this was made.
-class Growth {
- public:
-  explicit Growth(std::string counter);
-  uint64_t operator()() const;
-
- private:
-  std::string counter_;
-  uint64_t start_;
 };
 
 }  // namespace redfs::testing

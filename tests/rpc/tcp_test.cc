@@ -1,5 +1,8 @@
+#include <netinet/in.h>
 #include <openssl/ssl.h>
 #include <sys/socket.h>
+
+#include <thread>
 
 #include "rpc/frame.h"
 #include "rpc/tcp_connection.h"
@@ -13,6 +16,21 @@ std::unique_ptr<SecureSocket> RawSocket(const Pair& pair) {
   auto socket = std::make_unique<SecureSocket>(Dial(pair.address), "server");
   Must(Await(socket->Handshake(pair.tls, SecureSocket::Role::kClient, true)));
   return socket;
+}
+
+TEST_CASE_METHOD(Pair, "a server waits a moment for a port that is taken, and no longer") {
+  CHECK(ErrnoOf(client->Listen(address, service).status()) == EADDRINUSE);
+
+  Fd holder(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in taken{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof taken;
+  REQUIRE(bind(holder.get(), reinterpret_cast<sockaddr*>(&taken), size) == 0);
+  REQUIRE(getsockname(holder.get(), reinterpret_cast<sockaddr*>(&taken), &size) == 0);
+  const std::jthread dying([&holder] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    holder = Fd();
+  });
+  Must(client->Listen({"127.0.0.1", ntohs(taken.sin_port)}, service));
 }
 
 TEST_CASE_METHOD(Pair, "the calls of one turn share a batch") {

@@ -2,8 +2,8 @@
 #include <sys/stat.h>
 
 #include "base/sync.h"
-#include "tests/client/growth.h"
 #include "tests/simulation/cluster.h"
+#include "tests/support/growth.h"
 #include "tests/support/support.h"
 
 namespace redfs::simulation {
