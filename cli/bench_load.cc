@@ -119,7 +119,9 @@ class Worker {
 
   // Returns false if the load has no more requests.
   absl::StatusOr<bool> Begin(uint32_t index, Instant now) {
-    if (now >= shared_.deadline || shared_.failed || shared_.progress.stop) return false;
+    if (shared_.failed || shared_.progress.stop) return false;
+    // However late the threads start, there is one request to report on.
+    if (now >= shared_.deadline && shared_.next_request > 0) return false;
     const uint64_t number = shared_.next_request++;
     if (number >= load_.requests) return false;
     Slot& slot = slots_[index];
