@@ -90,6 +90,7 @@ TEST_CASE_METHOD(Cluster, "with three nodes stopped a read fails, and works once
   for (const size_t node : {0, 1, 2}) StopNode(node);
   CHECK(ErrnoOf(Await(file->Read(0, kMiB)).status()) == EIO);
   for (const size_t node : {0, 1, 2}) StartNode(node);
+  AwaitCondition([&] { return Await(file->Read(0, kMiB)).ok(); });
   RequireSame(Read(file, 0, kMiB), content);
 }
 

@@ -9,6 +9,9 @@ namespace {
 
 constexpr MountId kRawMount{0x77};
 
+// For a holder that cannot renew while it waits for a few syncs.
+constexpr Duration kLeaseForSyncs = std::chrono::seconds(2);
+
 wire::ChangeRequest CreateRequest(uint64_t sequence, const std::string& name) {
   wire::ChangeRequest request;
   request.set_sequence(sequence);
@@ -31,7 +34,7 @@ wire::AttachRequest ClaimOf(InodeId file) {
 }
 
 // Freezes the server and every mount for longer than a lease.
-void Freeze() { std::this_thread::sleep_for(kShortLease + kShortLease / 4); }
+void Freeze(Duration lease) { std::this_thread::sleep_for(lease + lease / 4); }
 
 // Restarts the server on a port that the mounts do not know, and returns the one that they do.
 Address MoveServer(Rig& rig) {
@@ -136,11 +139,11 @@ TEST_CASE("creates that are in flight during a restart all succeed, once") {
 }
 
 TEST_CASE("a silent holder is fenced only when a rival wants its file") {
-  Rig rig(kShortLease);
+  Rig rig(kLeaseForSyncs);
   RawPeer silent = rig.Connect();
   silent.Attach(kRawMount, 1);
   const InodeId file = CreateRaw(silent, 1, "f");
-  const Instant expires_after = Clock::now() + kShortLease;
+  const Instant expires_after = Clock::now() + kLeaseForSyncs;
   Must(silent.Call<wire::Empty>(wire::META_RENEW, wire::Empty()));
   silent.Close();
 
@@ -189,7 +192,7 @@ TEST_CASE("a pause with no rival loses nothing but the cache") {
   const InodeId file = MakeFile(mount, kRootInode, "f");
   const Epoch epoch = Must(Await(mount.AcquireDelegation(file))).epoch;
   Must(Await(mount.SetLock(file, {.type = LockType::kExclusive}, LockWaitId{})));
-  Freeze();
+  Freeze(kShortLease);
   RoundTrips trips;
   Stat(mount, file);
   CHECK(trips.Take() > 0);
@@ -198,7 +201,7 @@ TEST_CASE("a pause with no rival loses nothing but the cache") {
 }
 
 TEST_CASE("a stall of the server fences nobody, though rivals wait") {
-  Rig rig(kShortLease);
+  Rig rig(kLeaseForSyncs);
   MetaClient& holder = rig.Mount();
   MetaClient& rival = rig.Mount();
   const InodeId file = MakeFile(holder, kRootInode, "f");
@@ -208,7 +211,7 @@ TEST_CASE("a stall of the server fences nobody, though rivals wait") {
   Pending locked(rival.SetLock(file, lock, LockWaitId{1}));
   Pending delegated(rival.AcquireDelegation(file));
   Must(Await(rival.FetchClusterMap()));  // By now the server has both requests.
-  Freeze();
+  Freeze(kLeaseForSyncs);
   Must(Await(holder.Commit(file, epoch, WholeFile(1, 100))));
   CHECK_FALSE(holder.LostLock(file));
   holder.ReleaseDelegation(file);
@@ -283,7 +286,7 @@ class KeepsFilesOpen final : public Service {
 
 TEST_CASE("an unlinked file that is open outlives a pause, whoever else comes and goes") {
   KeepsFilesOpen recalls;
-  Rig rig(kShortLease);
+  Rig rig(kLeaseForSyncs);
   RawPeer holder = rig.Connect(&recalls);
   holder.Attach(kRawMount, 1);
   const InodeId file = CreateRaw(holder, 1, "temporary");

@@ -63,7 +63,7 @@ TEST_CASE("a change that has timed out is not made later") {
   rig.Restart();  // Changes now wait for the third mount.
   Pending late(mount.Create(kRootInode, "late", {.mode = S_IFREG}));
   CHECK(ErrnoOf(late.Get().status()) == EIO);
-  CHECK(Errno(mount.Lookup(kRootInode, "late")) == ENOENT);
+  AwaitCondition([&] { return Errno(mount.Lookup(kRootInode, "late")) == ENOENT; });
   rig.Connect().Attach(MountId{1}, 2);
   MakeFile(patient, kRootInode, "next");
   CHECK(Errno(patient.Lookup(kRootInode, "late")) == ENOENT);

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import pickle
 import random
@@ -55,6 +56,12 @@ def opened(path, flags=os.O_RDONLY, mode=0o644):
         yield fd
     finally:
         os.close(fd)
+
+
+def kept_in_cache(path):
+    """Maps the whole file, because the kernel may evict any page that is not mapped."""
+    with opened(path) as fd:
+        return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
 
 
 def read_to_end(fd, offset=0):

@@ -16,7 +16,9 @@ class Host:
 
     def __init__(self, stack, name, hosts_file):
         self._stack = stack
-        setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && ip link set lo up && echo && cat'
+        # Copies of other tests' mounts would keep their daemons alive.
+        setup = ('umount -aclq -t fuse.redfuse; hostname "$1" && mount --bind "$2" /etc/hosts && '
+                 'ip link set lo up && echo && cat')
         holder = stack.enter_context(subprocess.Popen(
             ["unshare", "--uts", "--net", "--mount", "--pid", "--fork", "--kill-child",
              "--mount-proc", "sh", "-c", setup, "sh", name, hosts_file],

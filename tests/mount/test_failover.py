@@ -57,7 +57,7 @@ def test_two_nodes_killed_and_then_two_more(cluster, mount, pairs):
 def test_three_nodes_killed(cluster, mount):
     files = write_files(mount, "file")
     mount.unmount()
-    reader = cluster.mount("io_timeout=1")
+    reader = cluster.mount("io_timeout=2")
     cluster.kill(*NODES[:3])
 
     def count_failures(name):

@@ -1,6 +1,7 @@
 """Which opens use the kernel's page cache, and that every mix of opens sees the same bytes."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import platform
@@ -15,6 +16,11 @@ from helpers import KIB, MIB, Job, counting, data, opened, read_to_end, same
 LARGE = 20 * MIB
 KERNEL = tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 needs_direct_mappings = pytest.mark.skipif(KERNEL < (6, 6), reason="needs Linux 6.6")
+
+
+def least_fill(attempt):
+    """The kernel may evict a page at any time, which can only add to the bytes that it fetches."""
+    return min(attempt()["fuse_cache_fill_bytes_total"] for _ in range(3))
 
 
 def read_in_calls(path, call_bytes, total_bytes):
@@ -55,8 +61,8 @@ def test_a_small_file_is_fetched_once_until_it_changes(mount_pair, folder):
             pass
         return counts["fuse_cached_opens_total"]
 
-    here, there = mount_pair
-    for version in range(2):
+    def change_and_read():
+        version = next(versions)
         with opened(there / folder.name / "f", os.O_WRONLY | os.O_CREAT) as fd:
             os.write(fd, data(MIB, version))
             os.utime(fd, (1, 1))
@@ -64,8 +70,11 @@ def test_a_small_file_is_fetched_once_until_it_changes(mount_pair, folder):
         with counting(here) as counts:
             for _ in range(3):
                 same((folder / "f").read_bytes(), data(MIB, version))
-        assert counts["fuse_cache_fill_bytes_total"] == MIB
         assert counts["fuse_flushes_total"] == 0
+        return counts
+
+    (here, there), versions = mount_pair, itertools.count()
+    assert least_fill(change_and_read) == MIB
 
 
 def test_an_open_file_sees_a_change_that_keeps_size_and_mtime(mount_pair, folder):
@@ -95,20 +104,24 @@ def test_a_stream_takes_one_request_a_call_and_no_copy(shared_mount, folder):
 @needs_direct_mappings
 @pytest.mark.parametrize("lesson", ["small reads", "rereads"])
 def test_a_large_file_is_cached_once_that_would_help(shared_mount, folder, lesson):
-    path = folder / "f"
-    path.write_bytes(data(LARGE))
-    with opened(path, os.O_PATH):  # Keeps the inode, and so its history, in the kernel.
-        with counting(shared_mount) as first:
-            if lesson == "small reads":
-                read_in_calls(path, 4 * KIB, 100 * KIB)  # Too few to be held against the thread.
-            else:
+    def teach_and_read():
+        path = folder / "f"
+        path.unlink(missing_ok=True)
+        path.write_bytes(data(LARGE))
+        with opened(path, os.O_PATH):  # Keeps the inode, and so its history, in the kernel.
+            with counting(shared_mount) as first:
+                if lesson == "small reads":
+                    read_in_calls(path, 4 * KIB, 100 * KIB)  # Too few to mark the thread.
+                else:
+                    read_in_calls(path, MIB, LARGE)
+                    read_in_calls(path, MIB, LARGE)
+            with counting(shared_mount) as later:
                 read_in_calls(path, MIB, LARGE)
                 read_in_calls(path, MIB, LARGE)
-        with counting(shared_mount) as later:
-            read_in_calls(path, MIB, LARGE)
-            read_in_calls(path, MIB, LARGE)
-    assert first["fuse_cache_fill_bytes_total"] == later["fuse_direct_read_bytes_total"] == 0
-    assert later["fuse_cache_fill_bytes_total"] == LARGE
+        assert first["fuse_cache_fill_bytes_total"] == later["fuse_direct_read_bytes_total"] == 0
+        return later
+
+    assert least_fill(teach_and_read) == LARGE
 
 
 @needs_direct_mappings

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from helpers import KIB, counting, data, errno_of, opened, same
+from cluster import wait_until
+from helpers import KIB, counting, data, errno_of, kept_in_cache, opened, same
 
 SMALL = data(100 * KIB)
 COLUMNS, DATA_COLUMNS = 6, 4
@@ -23,8 +24,14 @@ def quiet_cluster(shared_cluster):
 def fresh_mount(quiet_cluster):
     """Makes a mount that has the root cached and is connected to the data nodes."""
     def make():
-        mount = quiet_cluster.mount()
+        def has_root():
+            with counting(mount) as counts:
+                os.stat(mount)
+            return counts["meta_client_calls_total"] == 0
+
+        mount = quiet_cluster.mount("threads=1")  # Each thread fetches the cluster map.
         (mount / f"{mount.path.name}.first").write_bytes(SMALL)
+        wait_until(has_root)  # Nobody may cache it for a moment after several mounts changed it.
         return mount
 
     return make
@@ -79,13 +86,14 @@ def test_reading_cold_and_warm(fresh_mount):
     folder.stat()
     with costs(mount, metadata=1, reads=DATA_COLUMNS):
         same((folder / "a").read_bytes(), SMALL)
+        kept = kept_in_cache(folder / "a")
     with costs(mount, metadata=1):
         assert sorted(os.listdir(folder)) == list("abc")
     with costs(mount, metadata=0, reads=DATA_COLUMNS):
         same((folder / "b").read_bytes(), SMALL)
 
     # The kernel has had no chance to cache a missing name, so that goes to the daemon.
-    with costs(mount, metadata=0):
+    with kept, costs(mount, metadata=0):
         for name in "abc":
             assert (folder / name).stat().st_size == len(SMALL)
             with opened(folder / name) as fd:

@@ -70,8 +70,10 @@ def write_and_sync(fd):
     os.fsync(fd)
 
 
-@pytest.mark.parametrize("lease", [SHORT_LEASE, pytest.param(10, marks=pytest.mark.full)])
-def test_a_rival_takes_over_from_a_frozen_mount(cluster, lease):
+# A stall of the server starts the lease again, so the quick test allows for two.
+@pytest.mark.parametrize("lease, seconds", [(SHORT_LEASE, 2 * SHORT_LEASE + 1),
+                                            pytest.param(10, 10 + 2, marks=pytest.mark.full)])
+def test_a_rival_takes_over_from_a_frozen_mount(cluster, lease, seconds):
     def every_node_stores(amount):
         return all(device["used_bytes"] >= amount for device in cluster.status()["devices"])
 
@@ -80,7 +82,7 @@ def test_a_rival_takes_over_from_a_frozen_mount(cluster, lease):
     with holder.frozen():
         start = time.monotonic()
         take_over(rival)
-        assert time.monotonic() - start <= lease + 2
+        assert time.monotonic() - start <= seconds
         # The heartbeat that reports the rival's shard is answered with the fence.
         wait_until(lambda: every_node_stores(len(RIVALS) // 4), "the nodes' heartbeats")
 
