@@ -18,9 +18,10 @@ KERNEL = tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 needs_direct_mappings = pytest.mark.skipif(KERNEL < (6, 6), reason="needs Linux 6.6")
 
 
-def least_fill(attempt):
+def check_fill(attempt, size):
     """The kernel may evict a page at any time, which can only add to the bytes that it fetches."""
-    return min(attempt()["fuse_cache_fill_bytes_total"] for _ in range(3))
+    fills = (attempt()["fuse_cache_fill_bytes_total"] for _ in range(3))
+    assert next((fill for fill in fills if fill <= size), "too much") == size
 
 
 def read_in_calls(path, call_bytes, total_bytes):
@@ -74,7 +75,8 @@ def test_a_small_file_is_fetched_once_until_it_changes(mount_pair, folder):
         return counts
 
     (here, there), versions = mount_pair, itertools.count()
-    assert least_fill(change_and_read) == MIB
+    for _ in range(2):
+        check_fill(change_and_read, MIB)
 
 
 def test_an_open_file_sees_a_change_that_keeps_size_and_mtime(mount_pair, folder):
@@ -121,7 +123,7 @@ def test_a_large_file_is_cached_once_that_would_help(shared_mount, folder, lesso
         assert first["fuse_cache_fill_bytes_total"] == later["fuse_direct_read_bytes_total"] == 0
         return later
 
-    assert least_fill(teach_and_read) == LARGE
+    check_fill(teach_and_read, LARGE)
 
 
 @needs_direct_mappings
