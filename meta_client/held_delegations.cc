@@ -13,6 +13,10 @@ constexpr Duration kIdlePeriod = std::chrono::seconds(1);
 constexpr size_t kMaxIdle = 2048;
 constexpr Duration kCrowdedIdlePeriod = std::chrono::milliseconds(20);
 
+// So many recalls of unused ones in a period mean that another mount is going through these files.
+// It can cache nothing of a file that is delegated, so then they all go back.
+constexpr size_t kRecallsToReturnAll = 16;
+
 }  // namespace
 
 Task<> HeldDelegations::Stop() {
@@ -105,6 +109,7 @@ void HeldDelegations::OnRecall(InodeId inode, Epoch epoch, bool urgent) {
   if (held.state == State::kIdle) {
     held_.erase(found);
     Return(inode, epoch);
+    if (++recalled_since_return_ == kRecallsToReturnAll) ReturnIdle(Loop::Current().now());
     return;
   }
   held.wanted_back = epoch;
@@ -163,6 +168,7 @@ void HeldDelegations::ReturnIdle(Instant idle_since) {
     }
   }
   idled_since_return_ = 0;
+  recalled_since_return_ = 0;
   if (!request.delegations().empty()) lease_.Post(wire::META_RETURN, request);
   if (more)
     return_timer_.Set(kIdlePeriod, [this, now = Loop::Current().now()] { ReturnIdle(now); });

@@ -54,6 +54,7 @@ class HeldDelegations {
   std::function<void(InodeId)> handler_;
   absl::flat_hash_map<InodeId, Held> held_;
   size_t idled_since_return_ = 0;
+  size_t recalled_since_return_ = 0;
   uint64_t commits_ = 0;
   Timer return_timer_;
   TaskScope tasks_;

@@ -98,6 +98,21 @@ TEST_CASE("a reader sees each commit of a writer, and caches again once the writ
   AwaitCondition([&] { return !Suspends(reader.GetAttributes(file)); });
 }
 
+TEST_CASE("a reader that goes through new files makes their writer return them all") {
+  Rig rig;
+  MetaClient& writer = rig.Mount();
+  MetaClient& reader = rig.Mount();
+  std::vector<InodeId> files(40);
+  for (size_t i = 0; i < files.size(); ++i) {
+    const NewInode file{.mode = S_IFREG, .delegate = true};
+    files[i] = Must(Await(writer.Create(kRootInode, std::to_string(i), file))).attributes.inode;
+  }
+  for (const InodeId file : std::span(files).first(files.size() - 1)) Stat(reader, file);
+  for (int i = 0; i < 2; ++i) Must(Await(writer.FetchClusterMap()));  // It has answered by now.
+  Stat(reader, files.back());
+  CHECK_FALSE(Suspends(reader.GetAttributes(files.back())));
+}
+
 TEST_CASE("the kernel is told of exactly what another mount changes") {
   RecordingKernel kernel;
   Rig rig;
