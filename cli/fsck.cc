@@ -9,6 +9,7 @@
 #include "cli/json.h"
 #include "cli/subcommands.h"
 #include "cli/values.h"
+#include "proto/upkeep.pb.h"
 
 namespace redfs {
 namespace {
@@ -142,29 +143,49 @@ struct ConfirmCommand {
       fmt::print("Deletions are not held, so there is nothing to confirm.\n");
       return absl::OkStatus();
     }
+    bool shards_lacking = true;
     if (!force) {
-      ASSIGN_OR_RETURN(const FsckSummary summary, Check(*session, false, [](const Problem&) {}));
+      ASSIGN_OR_RETURN(const FsckSummary summary, CheckAllDevices(*session));
       RETURN_IF_ERROR(RefuseLoss(summary));
       fmt::print("{} in {} shards that no file names will be deleted.\n",
                  FormatSize(summary.orphans.bytes), summary.orphans.shards);
+      shards_lacking = summary.problems.contains(ProblemKind::kMissingShard) ||
+                       summary.problems.contains(ProblemKind::kShortShard);
     }
     RETURN_IF_ERROR(session->Await(session->link().Confirm()));
     fmt::print("Confirmed. Deletion, repair and backups go on.\n");
+    if (!shards_lacking) return absl::OkStatus();
+    // Repair looks at no device that is sound, so nothing else would tell it of these.
+    auto scrub = session->link().Ask<wire::ScrubReply>(wire::META_SCRUB, wire::Empty());
+    RETURN_IF_ERROR(session->Await(std::move(scrub)).status());
+    fmt::print("A scrub has begun, to find the shards that are missing.\n");
     return absl::OkStatus();
+  }
+
+  // A node that restored metadata does not know is no problem to fsck until it reports.
+  static absl::StatusOr<FsckSummary> CheckAllDevices(AdminSession& session) {
+    ASSIGN_OR_RETURN(const ClusterMap before, session.Await(session.link().Map()));
+    ASSIGN_OR_RETURN(FsckSummary summary, Check(session, false, [](const Problem&) {}));
+    ASSIGN_OR_RETURN(const ClusterMap after, session.Await(session.link().Map()));
+    if (std::ranges::equal(before.devices, after.devices, {}, &DeviceInfo::id, &DeviceInfo::id)) {
+      return summary;
+    }
+    return absl::AbortedError("a device came or went during the check; run this again");
   }
 
   static absl::Status RefuseLoss(const FsckSummary& summary) {
     if (summary.moved_shards > 0) {
       return absl::FailedPreconditionError(
-          "shards of unreadable files are on other devices than this metadata says, and would be "
-          "deleted\nA restore finds them: see `redfs restore --help`. To go on anyway, add "
-          "--force.");
+          "some shards are on other devices than this metadata says, and would be deleted\n"
+          "A restore finds them: see `redfs restore --help`. To go on anyway, add --force.");
     }
     const bool nodes_down = summary.problems.contains(ProblemKind::kNodeDown);
-    if (nodes_down && summary.problems.contains(ProblemKind::kUnreadable)) {
+    if ((nodes_down || summary.problems.contains(ProblemKind::kDeviceFailed)) &&
+        summary.problems.contains(ProblemKind::kUnreadable)) {
       return absl::FailedPreconditionError(
-          "data nodes are down, and may hold the shards that unreadable files lack\nStart them, or "
-          "remove them or those files. To go on anyway, add --force.");
+          "devices have failed or their nodes are down, and they may hold the shards that "
+          "unreadable files lack\nBring them back, or remove them or those files. To go on "
+          "anyway, add --force.");
     }
     if (nodes_down && summary.named.bytes == 0) {
       return absl::FailedPreconditionError(

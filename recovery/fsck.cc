@@ -176,11 +176,9 @@ class Checker {
       if (!group || group->Shards() != checked) continue;
       for (const GroupFault& fault : verdict.faults) {
         findings_.Add(suspect.inode, fault.kind, fault.detail);
-        if (fault.kind != ProblemKind::kUnreadable) continue;
-        CO_ASSIGN_OR_RETURN(const uint64_t moved,
-                            PointAtMovedShards(census_, suspect.inode, *group));
-        summary_.moved_shards += moved;
       }
+      CO_ASSIGN_OR_RETURN(const uint64_t moved, PointAtMovedShards(census_, suspect.inode, *group));
+      summary_.moved_shards += moved;
       break;
     }
     co_return absl::OkStatus();

@@ -40,7 +40,7 @@ struct FsckSummary {
   uint64_t groups = 0;
   uint64_t dead_bytes = 0;  // In groups, and named by no extent.
   uint64_t verified_bytes = 0;
-  uint64_t moved_shards = 0;  // Of unreadable groups, and held where a restore would find them.
+  uint64_t moved_shards = 0;  // Lacking, but held where a restore would find them.
 
   // What the devices hold.
   ShardCount named;

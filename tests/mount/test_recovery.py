@@ -396,6 +396,36 @@ def test_confirm_spares_moved_shards_on_nodes_that_missed_the_restore(make_clust
     check(mount.mount(), files)
 
 
+def test_a_shard_that_is_missing_after_a_restore_is_kept_or_repaired(make_cluster):
+    cluster = make_cluster(nodes=3)
+    cluster.configure("meta", compaction_delay="1h")  # It would widen the group.
+    backup = cluster.home / "backup"
+    mount = cluster.mount()
+    files = write(mount, {"moved": data(MIB)})
+    mount.unmount()
+    redfs("backup", cluster.config, "--to", backup)
+    cluster.nodes.append("node4")
+    cluster.servers.append("node4")
+    cluster.up()
+    redfs("drain", cluster.config, "node1")
+    await_clean(cluster)
+
+    cluster.kill("node4")
+    stop_meta(cluster)
+    shutil.rmtree(cluster.directory / "meta/state")
+    redfs("restore", cluster.directory / "meta/config.toml", "--from", backup, "--wait", 2)
+    assert fsck(cluster.up())["problem_counts"] == {"deletions_held": 1, "missing_shard": 1}
+    assert "A restore finds them" in refused("confirm", cluster.config)
+
+    cluster.kill("node4")
+    shutil.rmtree(cluster.directory / "node4")
+    cluster.up()
+    assert "scrub has begun" in redfs("confirm", cluster.config).stdout
+    await_clean(cluster)
+    cluster.kill("node2", "node3")
+    check(mount.mount(), files)
+
+
 def test_bad_backup_files_are_refused_and_harm_nothing(make_cluster):
     cluster = make_cluster(nodes=3)
     backup, precious = cluster.home / "backup", cluster.home / "precious"
