@@ -42,9 +42,9 @@ bool IsOwed(const std::map<DeviceId, int64_t>& excess, DeviceId device) {
   return found != excess.end() && -found->second >= kLeastShareBytes;
 }
 
-bool IsAnyAway(const DeviceStates& devices) {
+bool IsAny(const DeviceStates& devices, ShardState state) {
   return std::ranges::any_of(devices.map().devices, [&](const DeviceInfo& device) {
-    return devices.Of(device.id) == ShardState::kAway;
+    return devices.Of(device.id) == state;
   });
 }
 
@@ -115,39 +115,50 @@ std::set<DeviceId> Rebalancer::TakeSettled(const DeviceStates& devices) {
 }
 
 // A newcomer is judged once, so the usage must be whole: every node has reported since the newcomer
-// was seen and since repair last wrote, and none that may hold most of the data is away.
+// was seen and since repair last wrote, and none is being waited for.
 Task<> Rebalancer::Run() {
   std::shared_ptr<const DeviceStates> seen;
   std::vector<DeviceId> newcomers;
-  Instant calm_since;
+  std::optional<Instant> calm_since;
   while (co_await tasks_.Sleep(kTick)) {
     const std::shared_ptr<const DeviceStates> devices = mover_.Devices();
     if (std::exchange(seen, devices) == devices && newcomers.empty()) continue;
 
     absl::Status status = co_await Store(TakeSettled(*devices));
     const std::vector<DeviceId> earlier = std::exchange(newcomers, Newcomers(*devices));
-    if (newcomers.empty() || newcomers != earlier || !repairer_.idle() || IsAnyAway(*devices)) {
+    if (newcomers.empty() || newcomers != earlier || !repairer_.idle() ||
+        IsAny(*devices, ShardState::kAway)) {
+      calm_since.reset();
+    } else if (!calm_since) {
       calm_since = Clock::now();
-    } else if (status.ok() && context_.nodes.IsUsageNewerThan(calm_since)) {
-      status = co_await Fill(newcomers);
-      if (tasks_.stopping()) break;
-      std::set<DeviceId> settled = settled_;
-      if (status.ok()) settled.insert(newcomers.begin(), newcomers.end());
-      status.Update(co_await Store(std::move(settled)));
+    } else if (status.ok() && context_.nodes.IsUsageNewerThan(*calm_since)) {
+      status = co_await Settle(newcomers);
       excess_.clear();
+      calm_since.reset();
     }
-    if (status.ok()) continue;
+    if (status.ok() || tasks_.stopping()) continue;
     LogWarning("rebalancing pauses: {}", status);
     co_await tasks_.Sleep(kRetryDelay);
   }
 }
 
-Task<absl::Status> Rebalancer::Fill(std::vector<DeviceId> newcomers) {
+Task<absl::Status> Rebalancer::Settle(std::vector<DeviceId> newcomers) {
   const std::shared_ptr<const DeviceStates> devices = mover_.Devices(/*fresh=*/true);
   if (!repairer_.idle()) co_return absl::AbortedError("a device has come or gone");
   const Excess excess = MeasureExcess(*devices);
-  std::erase_if(newcomers, [&](DeviceId device) { return !IsOwed(excess, device); });
-  if (newcomers.empty()) co_return absl::OkStatus();
+  std::vector<DeviceId> owed = newcomers;
+  std::erase_if(owed, [&](DeviceId device) { return !IsOwed(excess, device); });
+  if (!owed.empty()) CO_RETURN_IF_ERROR(co_await Fill(devices, owed));
+  // Nodes that have been given up on may yet come back with all the data.
+  const std::vector<DeviceId>& done = IsAny(*devices, ShardState::kLost) ? owed : newcomers;
+  std::set<DeviceId> settled = settled_;
+  settled.insert(done.begin(), done.end());
+  co_return co_await Store(std::move(settled));
+}
+
+Task<absl::Status> Rebalancer::Fill(std::shared_ptr<const DeviceStates> devices,
+                                    std::vector<DeviceId> newcomers) {
+  const Excess excess = MeasureExcess(*devices);
   LogInfo("moving shards to {} new devices", newcomers.size());
   excess_ = excess;
   failure_ = {};

@@ -32,7 +32,9 @@ class Rebalancer {
   Task<> Run();
   std::set<DeviceId> TakeSettled(const DeviceStates& devices);
   std::vector<DeviceId> Newcomers(const DeviceStates& devices) const;
-  Task<absl::Status> Fill(std::vector<DeviceId> newcomers);
+  Task<absl::Status> Settle(std::vector<DeviceId> newcomers);
+  Task<absl::Status> Fill(std::shared_ptr<const DeviceStates> devices,
+                          std::vector<DeviceId> newcomers);
   Task<absl::Status> Relieve(DeviceId source, const DeviceStates& devices,
                              const std::vector<DeviceId>& newcomers, TaskScope& jobs);
   std::optional<ShardMove> Plan(const IndexEntry& entry, const DeviceStates& devices,

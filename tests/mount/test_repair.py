@@ -352,19 +352,21 @@ def test_a_node_is_added_and_another_drained_and_removed_while_files_are_written
     check_files(mount, files)
 
 
-@pytest.mark.parametrize("others", ["have yet to report", "are down"])
+@pytest.mark.parametrize("others", ["have yet to report", "are down", "are given up on"])
 def test_a_new_node_gets_its_share_though_others_usage_is_unknown(cluster, mount, others):
+    if others == "are given up on":
+        cluster.configure("meta", repair_delay=0)
     write_files(mount, sizes=[MIB], copies=14)
     old = list(cluster.nodes)
     cluster.nodes.append("node7")
     cluster.servers.append("node7")
-    if others == "are down":
+    if others != "have yet to report":
         cluster.kill(*old)
         markers = [cluster.directory / f"{node}.removed" for node in old]
         for marker in markers:
             marker.touch()  # So that `up` leaves them dead.
         cluster.up()
-        time.sleep(2)
+        time.sleep(4)
         for marker in markers:
             marker.unlink()
         cluster.up()
