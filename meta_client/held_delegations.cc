@@ -100,7 +100,8 @@ void HeldDelegations::AdoptFirst(Ticket ticket, InodeId inode) {
 void HeldDelegations::OnRecall(InodeId inode, Epoch epoch, bool urgent) {
   const auto found = held_.find(inode);
   if (found == held_.end()) {
-    cache_.Revoke(inode, wire::RIGHT_CONTENT);  // Keeps a Create() in flight from adopting it.
+    // Keeps a Create() in flight from adopting it.
+    cache_.recent().Note(inode, wire::RIGHT_CONTENT);
     Return(inode, epoch);
     return;
   }
