@@ -5,7 +5,6 @@
 
 #include <cstdlib>
 
-
 namespace redfs::testing {
 namespace {
 
