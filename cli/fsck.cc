@@ -84,17 +84,19 @@ void PrintAsText(const Problem& problem) {
 void PrintAsText(const FsckSummary& summary, bool read_data) {
   const auto print = [](const char* label, const recovery::ShardCount& count, const char* what) {
     if (count.shards == 0) return;
-    fmt::print("{:<12} {} in {} shards {}\n", label, FormatSize(count.bytes), count.shards, what);
+    fmt::print("{:<12} {} in {} {}\n", label, FormatSize(count.bytes),
+               Counted(count.shards, "shard"), what);
   };
   if (!summary.ok()) fmt::print("\n");
-  fmt::print("Checked      {} inodes, {} groups, {} in {} shards\n", summary.inodes, summary.groups,
-             FormatSize(summary.named.bytes), summary.named.shards);
+  fmt::print("Checked      {}, {}, {} in {}\n", Counted(summary.inodes, "inode"),
+             Counted(summary.groups, "group"), FormatSize(summary.named.bytes),
+             Counted(summary.named.shards, "shard"));
   fmt::print("Data         {}\n", read_data
                                       ? FormatSize(summary.verified_bytes) + " read and verified"
                                       : "not read; --data reads it");
   print("Orphans", summary.orphans, "that no file names");
   print("Uncommitted", summary.uncommitted, "of writers that are still at work");
-  print("Deleting", summary.deleting, "that are queued for deletion");
+  print("Deleting", summary.deleting, "queued for deletion");
   print("Backups", summary.backups, "of metadata");
   if (summary.ok()) fmt::print("All is sound and fully protected.\n");
 }
@@ -147,8 +149,8 @@ struct ConfirmCommand {
     if (!force) {
       ASSIGN_OR_RETURN(const FsckSummary summary, CheckAllDevices(*session));
       RETURN_IF_ERROR(RefuseLoss(summary));
-      fmt::print("{} in {} shards that no file names will be deleted.\n",
-                 FormatSize(summary.orphans.bytes), summary.orphans.shards);
+      fmt::print("{} in {} that no file names will be deleted.\n",
+                 FormatSize(summary.orphans.bytes), Counted(summary.orphans.shards, "shard"));
       shards_lacking = summary.problems.contains(ProblemKind::kMissingShard) ||
                        summary.problems.contains(ProblemKind::kShortShard);
     }

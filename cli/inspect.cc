@@ -134,7 +134,8 @@ void PrintAsText(const FileLayout& layout) {
     fmt::print(kRow, extent.offset, extent.length, extent.position, ToString(extent.group));
   }
   if (listed < layout.extents.size()) {
-    fmt::print("and {} more extents, which --json lists\n", layout.extents.size() - listed);
+    fmt::print("and {}, which --json lists\n",
+               Counted(layout.extents.size() - listed, "more extent"));
   }
 }
 

@@ -21,17 +21,17 @@ JsonObject ReclaimAsJson(const wire::ReclaimStatus& status) {
 std::string ReclaimAsText(const wire::ReclaimStatus& status) {
   std::string text;
   if (status.queued_files() + status.narrow_files() + status.moves() > 0) {
-    text +=
-        fmt::format("Compact   {} files to go, {} with narrow groups; {} moved\n",
-                    status.queued_files(), status.narrow_files(), FormatSize(status.moved_bytes()));
+    text += fmt::format("Compact   {} to go, {} with narrow groups; {} moved\n",
+                        Counted(status.queued_files(), "file"), status.narrow_files(),
+                        FormatSize(status.moved_bytes()));
   }
   if (!status.failure().empty()) {
     text += fmt::format("          the last move failed: {}\n", Printable(status.failure()));
   }
   if (status.sweep_devices() + status.orphan_shards() > 0) {
-    text += fmt::format("Sweep     {} devices to go; {} orphaned shards found, {} in all\n",
-                        status.sweep_devices(), status.orphan_shards(),
-                        FormatSize(status.orphan_bytes()));
+    text += fmt::format(
+        "Sweep     {} to go; {} found, {} in all\n", Counted(status.sweep_devices(), "device"),
+        Counted(status.orphan_shards(), "orphaned shard"), FormatSize(status.orphan_bytes()));
   }
   return text;
 }

@@ -131,8 +131,8 @@ class Restorer {
     ASSIGN_OR_RETURN(
         const recovery::Restored restored,
         loop_.Run(recovery::Restore(options_, source, store_.nodes(), roll_call_.LastInode())));
-    fmt::print("Restored {} inodes, and found {} shards that have moved since.\n", restored.inodes,
-               restored.moved_shards);
+    fmt::print("Restored {}, and found {} that moved after the backup.\n",
+               Counted(restored.inodes, "inode"), Counted(restored.moved_shards, "shard"));
     return absl::OkStatus();
   }
 

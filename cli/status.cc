@@ -150,8 +150,8 @@ void PrintAsText(const ClusterStatus& status, const Summary& summary) {
   fmt::print("{}", ReclaimAsText(summary.reclaim));
   fmt::print("Inodes    {}\nMounts    {}\n", status.inodes, status.mounts);
   if (status.pending_file_deletions + status.pending_shard_deletions > 0) {
-    fmt::print("Deleting  {} files, {} shards\n", status.pending_file_deletions,
-               status.pending_shard_deletions);
+    fmt::print("Deleting  {}, {}\n", Counted(status.pending_file_deletions, "file"),
+               Counted(status.pending_shard_deletions, "shard"));
   }
 
   constexpr const char* kRow = "{:<12} {:<12} {:<21} {:<6} {:>10} {:>10} {:>8}  {}\n";

@@ -125,7 +125,7 @@ struct ScrubCommand {
       } else if (IsProtected(status) || watcher.stuck()) {
         return status;
       } else {
-        watcher.Show(fmt::format("{} groups to mend", status.due_groups()));
+        watcher.Show(fmt::format("{} to mend", Counted(status.due_groups(), "group")));
       }
     }
   }
@@ -164,10 +164,10 @@ struct DrainCommand {
       RETURN_IF_ERROR(RefuseIfHeld(status));
       if (drain->groups_left() > 0 && watcher.stuck()) {
         return absl::FailedPreconditionError(
-            fmt::format("{} is still in {} groups. {}\nThe drain goes on when it can.", node,
-                        drain->groups_left(), Obstacle(status)));
+            fmt::format("{} is still in {}. {}\nThe drain goes on when it can.", node,
+                        Counted(drain->groups_left(), "group"), Obstacle(status)));
       }
-      watcher.Show(fmt::format("{} groups to go", drain->groups_left()));
+      watcher.Show(fmt::format("{} to go", Counted(drain->groups_left(), "group")));
     }
   }
 

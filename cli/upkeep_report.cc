@@ -7,10 +7,6 @@
 namespace redfs {
 namespace {
 
-std::string Counted(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 bool IsScrubbing(const wire::ScrubRecord& scrub) {
   return scrub.wanted_round() > scrub.finished_round();
 }

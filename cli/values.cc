@@ -128,6 +128,10 @@ std::string FormatSize(uint64_t bytes) {
   return fmt::format("{:g} {}", std::round(number * 10) / 10, kUnits[unit]);
 }
 
+std::string Counted(uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string ShellQuote(std::string_view word) {
   const auto is_plain = [](char c) {
     return absl::ascii_isalnum(c) || std::string_view("/._-+,:@").find(c) != std::string_view::npos;

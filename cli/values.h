@@ -24,6 +24,9 @@ absl::StatusOr<uint32_t> ParseCount(std::string_view text, uint32_t minimum, uin
 // For people, and rounded: "512 B", "64 GiB", "1.5 TiB".
 std::string FormatSize(uint64_t bytes);
 
+// "1 shard", "2 shards".
+std::string Counted(uint64_t count, std::string_view noun);
+
 // `word` as a shell would need it, for the commands that messages suggest.
 std::string ShellQuote(std::string_view word);
 
