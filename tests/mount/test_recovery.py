@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from cluster import REDFS, await_exit, redfs, redfs_json, wait_until
+from drives import equip
 from helpers import KIB, MIB, data, fails, opened, same
 
 # Every path that deletes shards runs as soon and as often as it can.
@@ -424,6 +425,34 @@ def test_a_shard_that_is_missing_after_a_restore_is_kept_or_repaired(make_cluste
     await_clean(cluster)
     cluster.kill("node2", "node3")
     check(mount.mount(), files)
+
+
+def test_confirm_waits_for_a_failed_device_while_files_are_unreadable(make_cluster):
+    cluster = make_cluster(nodes=3)
+    equip(cluster, {"node1": ({}, [{"path": "device", "size": "8G"},
+                                   {"path": "second", "size": "8G"}])})
+    backup = cluster.home / "backup"
+    mount = cluster.mount()
+    write(mount, {"deleted": data(MIB)})
+    redfs("backup", cluster.config, "--to", backup)
+    (mount / "deleted").unlink()
+    mount.unmount()
+    wait_until(lambda: cluster.status()["pending_file_deletions"] == 0)
+    await_clean(cluster)
+
+    cluster.down()
+    with open(cluster.directory / "node1/second", "r+b") as device:
+        device.seek(20)
+        device.write(b"a damaged label")
+    shutil.rmtree(cluster.directory / "meta/state")
+    redfs("restore", cluster.directory, "--from", backup)
+    problems = set(fsck(cluster.up())["problem_counts"])
+    assert {"device_failed", "unreadable"} <= problems and "node_down" not in problems
+    assert "may hold the shards" in refused("confirm", cluster.config)
+    (mount.mount() / "deleted").unlink()
+    wait_until(lambda: "unreadable" not in fsck(cluster)["problem_counts"])
+    redfs("confirm", cluster.config)
+    assert not cluster.status()["deletions_held"]
 
 
 def test_bad_backup_files_are_refused_and_harm_nothing(make_cluster):
