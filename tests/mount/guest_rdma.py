@@ -106,18 +106,24 @@ def test_clients_on_tcp_and_on_rdma_share_the_files(shared_cluster, shared_mount
     plain.unmount()
 
 
-def test_the_examples(shared_mount, folder):
+def test_the_c_example(shared_mount, folder):
+    path, output, contents = folder / "file", folder / "output", data(300_000)
+    path.write_bytes(contents)
+    with counting(shared_mount) as grown:
+        run("sh", "-c", '"$0" "$1" > "$2"', BUILD / "tests/usrbio/read_file", path, output)
+    same(output.read_bytes(), contents)
+    assert min(grown["usrbio_read_bytes_total"], grown["rdma_lent_bytes_total"]) >= len(contents)
+
+
+@pytest.mark.full
+def test_the_dataset_example(shared_mount, folder):
     files = {folder / f"file{number}": data(300_000, number) for number in range(6)}
     for path, contents in files.items():
         path.write_bytes(contents)
     with counting(shared_mount) as grown:
-        output = folder / "output"
-        run("sh", "-c", '"$0" "$1" > "$2"', BUILD / "tests/usrbio/read_file", path, output)
-        same(output.read_bytes(), contents)
-        output.unlink()
         result = run(sys.executable, ROOT / "examples/dataset.py", folder, "--start-method", "fork")
     assert result.stdout == f"6 files, whose bytes add up to {sum(map(sum, files.values()))}\n"
-    assert min(grown["usrbio_read_bytes_total"], grown["rdma_lent_bytes_total"]) >= 7 * 300_000
+    assert min(grown["usrbio_read_bytes_total"], grown["rdma_lent_bytes_total"]) >= 6 * 300_000
 
 
 @pytest.mark.full
