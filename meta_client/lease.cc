@@ -14,8 +14,8 @@ namespace {
 
 using std::chrono::milliseconds;
 
-Counter calls("meta_client_calls_total");                        // That a caller waits for.
-Counter background_calls("meta_client_background_calls_total");  // That nobody waits for.
+Counter calls("meta_client_calls_total");
+Counter background_calls("meta_client_background_calls_total");
 Histogram call_latency("meta_client_call_seconds");
 Gauge is_attached("meta_client_attached");
 

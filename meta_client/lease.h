@@ -34,7 +34,7 @@ struct CallOptions {
   bool changes_state = false;
   // If set, there is no time limit, and the call is EINTR rather than sent once this is true.
   const bool* interrupted = nullptr;
-  bool background = false;  // No caller waits for it.
+  bool background = false;  // It is no step of an operation on a name or a file.
 };
 
 class Lease final : private Service {

@@ -276,8 +276,9 @@ class Client final : public MetaClient, private Tenant {
 
   Task<absl::StatusOr<ClusterMap>> FetchClusterMap() override {
     const wire::Empty request;
-    CO_ASSIGN_OR_RETURN(const auto map,
-                        co_await lease_.Call<wire::ClusterMap>(wire::META_CLUSTER_MAP, request));
+    const CallOptions options{.background = true};
+    CO_ASSIGN_OR_RETURN(const auto map, co_await lease_.Call<wire::ClusterMap>(
+                                            wire::META_CLUSTER_MAP, request, options));
     co_return FromWire(map);
   }
 

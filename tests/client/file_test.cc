@@ -150,8 +150,7 @@ TEST_CASE_METHOD(Cluster, "a small file is one short stripe, for two metadata ca
   const File file = Create("f");
   Write(file, 0, RandomBytes(100 * kKiB, 1));
   Must(Await(file->Flush()));
-  // The batch that hands back the first file's delegation, or a new map, may fall in between.
-  CHECK(calls() <= 3);
+  CHECK(calls() == 2);
   CHECK(appends() == 6);
   AwaitCondition([&] { return UsedBytes() == (kStripe * 3 / 2) + (156 * kKiB); });
 }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import time
 
 import pytest
 
@@ -57,6 +58,14 @@ def test_create_write_and_close(fresh_mount):
         with opened(mount / "new" / "copied", os.O_WRONLY | os.O_CREAT) as fd:
             os.write(fd, SMALL)
             os.utime(fd, (1, 1))
+
+
+def test_renewing_the_cluster_map_is_no_part_of_a_write(fresh_mount):
+    mount = fresh_mount()
+    (mount / "aged").mkdir()
+    time.sleep(5.5)  # The map's lifetime.
+    with costs(mount, metadata=2, appends=COLUMNS):
+        (mount / "aged" / "small").write_bytes(SMALL)
 
 
 def test_a_listing_fetches_each_page_once_and_one_ahead(fresh_mount):
