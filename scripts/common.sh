@@ -70,14 +70,15 @@ job_count() {
 
 # configure_into FOLDER MESON_OPTION...: configures the folder if its options are new.
 configure_into() {
-  local folder=$root/$1 again=()
+  local folder=$root/$1 output
   shift
-  if [[ ! -f $folder/build.ninja || $(cat "$folder/options" 2>/dev/null) != "$*" ]]; then
-    [[ ! -f $folder/build.ninja ]] || again=(--reconfigure)
-    local output
-    output=$(meson setup "${again[@]}" "$@" "$folder" "$root" 2>&1) || die "$output"
-    echo "$*" >"$folder/options"
+  if [[ ! -f $folder/build.ninja ]]; then
+    output=$(meson setup "$@" "$folder" "$root" 2>&1) || die "$output"
+  elif [[ $(cat "$folder/options" 2>/dev/null) != "$*" ]]; then
+    # `setup --reconfigure` would ignore new compiler flags.
+    output=$(meson configure "$@" "$folder" 2>&1) || die "$output"
   fi
+  echo "$*" >"$folder/options"
 }
 
 # build_into FOLDER MESON_OPTION...: the same, and builds.
