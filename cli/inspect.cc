@@ -77,7 +77,7 @@ JsonObject GroupAsJson(const ClusterMap& cluster, const Group& group) {
   return object;
 }
 
-void PrintAsJson(const FileLayout& layout) {
+void PrintLayoutAsJson(const FileLayout& layout) {
   JsonArray extents;
   for (const Extent& extent : layout.extents) {
     extents.push_back(JsonObject{{"offset", JsonInteger(extent.offset)},
@@ -115,7 +115,7 @@ void PrintGroup(const ClusterMap& cluster, const Group& group) {
   }
 }
 
-void PrintAsText(const FileLayout& layout) {
+void PrintLayoutAsText(const FileLayout& layout) {
   const FileState& state = layout.state;
   fmt::print("Inode   {}\nSize    {} ({} bytes)\n", Raw(layout.inode), FormatSize(state.size),
              state.size);
@@ -143,7 +143,7 @@ void PrintAsText(const FileLayout& layout) {
 
 absl::Status LayoutCommand::Run() const {
   ASSIGN_OR_RETURN(const FileLayout layout, InspectFile(path));
-  (json ? PrintAsJson : PrintAsText)(layout);
+  (json ? PrintLayoutAsJson : PrintLayoutAsText)(layout);
   return absl::OkStatus();
 }
 

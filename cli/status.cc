@@ -91,7 +91,7 @@ std::string_view StateOf(const DeviceInfo& device) {
   return device.draining ? "drain" : "up";
 }
 
-void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
+void PrintStatusAsJson(const ClusterStatus& status, const Summary& summary) {
   JsonArray devices;
   for (const DeviceInfo& device : status.map.devices) {
     JsonArray rdma_addresses;
@@ -136,7 +136,7 @@ void PrintAsJson(const ClusterStatus& status, const Summary& summary) {
                        {"notes", std::move(notes)}});
 }
 
-void PrintAsText(const ClusterStatus& status, const Summary& summary) {
+void PrintStatusAsText(const ClusterStatus& status, const Summary& summary) {
   const Geometry& geometry = status.map.geometry;
   fmt::print("Cluster   {:016x}\n", Raw(status.cluster));
   fmt::print("Data      {}+{} erasure code, {} of {} devices up\n", geometry.k, geometry.m,
@@ -184,7 +184,7 @@ absl::Status StatusCommand::Run() const {
   std::ranges::sort(status.map.devices, {}, [](const DeviceInfo& device) {
     return std::tuple(device.node.size(), std::string_view(device.node), device.id);
   });
-  (json ? PrintAsJson : PrintAsText)(
+  (json ? PrintStatusAsJson : PrintStatusAsText)(
       status, Summarize(session->config(), status, recovery, upkeep, reclaim));
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kPollPeriod = 200ms;
+constexpr Duration kProgressPeriod = 200ms;
 constexpr Duration kOutageLimit = 1min;
 constexpr Duration kStuckLimit = 5s;  // Long enough for several attempts.
 constexpr Duration kNoticeLimit = 10s;
@@ -45,7 +45,7 @@ class Watcher {
   absl::StatusOr<wire::UpkeepStatus> Next() {
     const Instant deadline = Clock::now() + kOutageLimit;
     while (true) {
-      std::this_thread::sleep_for(kPollPeriod);
+      std::this_thread::sleep_for(kProgressPeriod);
       auto status = Call<wire::UpkeepStatus>(wire::META_UPKEEP_STATUS, wire::Empty());
       if (status.ok() && !IsStandingStill(*status)) moving_at_ = Clock::now();
       if (!absl::IsUnavailable(status.status()) || Clock::now() > deadline) return status;
@@ -212,7 +212,7 @@ struct RemoveNodeCommand {
     absl::Status removed = Remove(watcher);
     for (const Instant deadline = Clock::now() + kNoticeLimit;
          absl::IsFailedPrecondition(removed) && Clock::now() < deadline;) {
-      std::this_thread::sleep_for(kPollPeriod);
+      std::this_thread::sleep_for(kProgressPeriod);
       removed = Remove(watcher);
     }
     if (!absl::IsNotFound(removed)) RETURN_IF_ERROR(removed);

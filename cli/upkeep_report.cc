@@ -11,7 +11,7 @@ bool IsScrubbing(const wire::ScrubRecord& scrub) {
   return scrub.wanted_round() > scrub.finished_round();
 }
 
-std::string FormatTime(const wire::Time& time) {
+std::string IsoTime(const wire::Time& time) {
   return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::FromUnixSeconds(time.seconds()),
                           absl::UTCTimeZone());
 }
@@ -58,7 +58,7 @@ JsonObject UpkeepAsJson(const wire::UpkeepStatus& status) {
   if (IsScrubbing(record)) scrub.insert("current", ScrubAsJson(record.current()));
   if (record.has_finished_at()) {
     scrub.insert("last", ScrubAsJson(record.last()));
-    scrub.insert("finished_at", FormatTime(record.finished_at()));
+    scrub.insert("finished_at", IsoTime(record.finished_at()));
   }
   return JsonObject{{"protected", IsProtected(status)},
                     {"surveyed", status.surveyed()},
@@ -118,8 +118,8 @@ std::string UpkeepAsText(const wire::UpkeepStatus& status) {
   if (IsScrubbing(scrub)) {
     text += fmt::format("Scrub     running: {}{}\n", ScrubAsText(scrub.current()), pace);
   } else if (scrub.has_finished_at()) {
-    text += fmt::format("Scrub     {}: {}\n", FormatTime(scrub.finished_at()),
-                        ScrubAsText(scrub.last()));
+    text +=
+        fmt::format("Scrub     {}: {}\n", IsoTime(scrub.finished_at()), ScrubAsText(scrub.last()));
   } else {
     text += "Scrub     none yet\n";
   }

@@ -205,7 +205,7 @@ void AnswerWith(Table& table) {
    ...);
 }
 
-void AddNameCalls(Table& table) {
+void AddVirtualNameCalls(Table& table) {
   table.lookup = [](fuse_req_t request, fuse_ino_t directory, const char* name) {
     (IsVirtual(directory, name) ? LookupVirtual : RealCalls().lookup)(request, directory, name);
   };
@@ -269,7 +269,7 @@ const Hf3fsLinks::Key* Hf3fsLinks::Find(fuse_ino_t node) const {
 
 fuse_lowlevel_ops OperationsWithHf3fsDirectory() {
   Table table = RealCalls();
-  AddNameCalls(table);
+  AddVirtualNameCalls(table);
   Divert<&Table::forget>(table, [](fuse_req_t request, fuse_ino_t node, uint64_t lookups) {
     Channel::MountOf(request).hf3fs_links.Forget(node, lookups);
     fuse_reply_none(request);

@@ -12,7 +12,7 @@ namespace {
 
 namespace keys = meta::keys;
 
-constexpr int kWorkers = 64;  // They share syncs.
+constexpr int kRepointers = 64;  // They share syncs.
 
 // The shards of `length` or more bytes that were born as `home`, or that replace it.
 absl::StatusOr<std::vector<ShardLocation>> Descendants(ShardCensus& census, InodeId inode,
@@ -77,7 +77,7 @@ class Finder {
     }));
     CO_RETURN_IF_ERROR(lacking_.Sort());
     std::vector<Task<absl::Status>> workers;
-    for (int i = 0; i < kWorkers; ++i) workers.push_back(Work());
+    for (int i = 0; i < kRepointers; ++i) workers.push_back(Work());
     CO_RETURN_IF_ERROR(co_await AllOf(std::move(workers)));
     co_return found_;
   }

@@ -7,7 +7,7 @@
 namespace redfs {
 namespace {
 
-Counter lent_bytes("rdma_lent_bytes_total");
+Counter rdma_lent_bytes("rdma_lent_bytes_total");
 Counter sleeps("rdma_sleeps_total");
 
 // After a completion, the loop looks for the next on every turn for this long.
@@ -88,7 +88,7 @@ absl::Status RdmaConnection::Lend(Loan& loan) {
     for (const RdmaMemory::Piece& piece : memory.pieces()) {
       ASSIGN_OR_RETURN(const RdmaQueuePair::Window window, pair_.Bind(piece, access));
       loan.windows.push_back(window);
-      lent_bytes.Add(piece.memory.size());
+      rdma_lent_bytes.Add(piece.memory.size());
     }
     return absl::OkStatus();
   };

@@ -98,7 +98,8 @@ def check_style() -> Count:
 
 
 def check_tidy() -> Count:
-    return Count(failed=int(not (build("build") and tidy.check(ROOT, ROOT / "build", JOBS))))
+    clean = build("build-sanitize") and tidy.check(ROOT, ROOT / "build-sanitize", JOBS)
+    return Count(failed=int(not clean))
 
 
 def run_programs(folder: str) -> Count:
@@ -157,7 +158,7 @@ def main() -> int:
     # What only computes fills the time in which tests wait.
     background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,))
     actions = {name: action for name, (_, action) in STAGES.items()}
-    if {"unit", "mount", "guest", "tidy"} & set(names):
+    if {"unit", "mount", "guest"} & set(names):
         build("build")
     if any(name.startswith("sanitize") for name in names):
         background.submit(build, "build-sanitize")

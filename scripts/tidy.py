@@ -1,6 +1,6 @@
-"""Runs clang-tidy on every source of a finished build, except those known to be clean.
+"""Runs clang-tidy on every unit of a finished unity build, except those known to be clean.
 
-A source is known to be clean if it passed before with the same linter, settings, flags and
+A unit is known to be clean if it passed before with the same linter, settings, flags and
 contents, those of its headers included.
 """
 
@@ -37,14 +37,14 @@ def check(root: Path, build: Path, jobs: int) -> bool:
     linter = subprocess.check_output([CLANG_TIDY, "--version"], text=True)
     inputs = _inputs_by_object(build)
 
-    def check_one(source: Path, entry: dict[str, str]) -> bool:
+    def check_one(entry: dict[str, str]) -> bool:
         files = [root / ".clang-tidy", *inputs[entry["output"]]]
         facts = [linter, entry["command"], *map(_digest, files)]
         stamp = cache / hashlib.sha256("\n".join(facts).encode()).hexdigest()
         if stamp.exists():
             return True
-        result = subprocess.run([CLANG_TIDY, "-p", str(build), "--quiet", str(source)],
-                                capture_output=True, text=True, errors="replace")
+        result = subprocess.run([CLANG_TIDY, "-p", str(build), "--quiet", entry["file"]],
+                                cwd=build, capture_output=True, text=True, errors="replace")
         if result.returncode == 0:
             stamp.touch()
         else:
@@ -52,10 +52,8 @@ def check(root: Path, build: Path, jobs: int) -> bool:
         return result.returncode == 0
 
     entries = json.loads((build / "compile_commands.json").read_text())
-    sources = {(build / entry["file"]).resolve(): entry for entry in entries}
-    written = {path: entry for path, entry in sources.items()
-               if not path.is_relative_to(build.resolve()) and entry["output"] in inputs}
+    units = [entry for entry in entries if entry["output"] in inputs]
     with ThreadPoolExecutor(jobs) as pool:
-        results = list(pool.map(check_one, written.keys(), written.values()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} sources are clean")
+        results = list(pool.map(check_one, units))
+    print(f"clang-tidy: {sum(results)} of {len(results)} units are clean")
     return bool(results) and all(results)

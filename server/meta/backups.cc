@@ -14,7 +14,7 @@ Counter backups_taken("meta_backups_total");
 Counter backups_failed("meta_backup_failures_total");
 
 constexpr Duration kCheckPeriod = std::chrono::seconds(1);
-constexpr Duration kRetryDelay = std::chrono::minutes(1);
+constexpr Duration kBackupRetryDelay = std::chrono::minutes(1);
 constexpr Duration kGuardPoll = std::chrono::milliseconds(50);  // While the nodes first report.
 constexpr int kRestFactor =
     10;  // However large the metadata, the schedule takes a tenth of the time.
@@ -100,7 +100,7 @@ Task<absl::StatusOr<wire::BackupRecord>> Backups::BackUp(const wire::Empty& /*re
     failure_.clear();
     co_return latest_;
   }
-  rest_until_ = Clock::now() + std::min(kRetryDelay, options_.backup_interval);
+  rest_until_ = Clock::now() + std::min(kBackupRetryDelay, options_.backup_interval);
   failure_ = std::string(status.message());
   if (!interrupted_) {
     backups_failed.Add();

@@ -39,9 +39,9 @@ absl::Status CheckOptions(const MetaOptions& options) {
   return absl::InvalidArgumentError("a stripe needs a data shard, and a unit of 4 to 64 KiB");
 }
 
-class Server final : public MetaServer, public Service {
+class Contender final : public MetaServer, public Service {
  public:
-  Server(MetaOptions options, std::unique_ptr<Backend> backend)
+  Contender(MetaOptions options, std::unique_ptr<Backend> backend)
       : options_(std::move(options)), backend_(std::move(backend)) {}
 
   Task<absl::Status> Serve() {
@@ -154,7 +154,7 @@ namespace redfs {
 Task<absl::StatusOr<std::unique_ptr<MetaServer>>> MetaServer::Start(MetaOptions options) {
   CO_RETURN_IF_ERROR(meta::CheckOptions(options));
   CO_ASSIGN_OR_RETURN(auto backend, meta::OpenBackend(options));
-  auto server = std::make_unique<meta::Server>(std::move(options), std::move(backend));
+  auto server = std::make_unique<meta::Contender>(std::move(options), std::move(backend));
   const absl::Status serving = co_await server->Serve();
   if (serving.ok()) co_return std::move(server);
   co_await server->Stop();

@@ -9,8 +9,8 @@
 namespace redfs::meta {
 namespace {
 
-constexpr Duration kTick = std::chrono::milliseconds(500);
-constexpr Duration kRetryDelay = std::chrono::seconds(5);
+constexpr Duration kRebalanceTick = std::chrono::milliseconds(500);
+constexpr Duration kRebalanceRetryDelay = std::chrono::seconds(5);
 
 // A share of less than this is not worth a walk through the index.
 constexpr int64_t kLeastShareBytes = 1 * kMiB;
@@ -120,7 +120,7 @@ Task<> Rebalancer::Run() {
   std::shared_ptr<const DeviceStates> seen;
   std::vector<DeviceId> newcomers;
   std::optional<Instant> calm_since;
-  while (co_await tasks_.Sleep(kTick)) {
+  while (co_await tasks_.Sleep(kRebalanceTick)) {
     const std::shared_ptr<const DeviceStates> devices = mover_.Devices();
     if (std::exchange(seen, devices) == devices && newcomers.empty()) continue;
 
@@ -138,7 +138,7 @@ Task<> Rebalancer::Run() {
     }
     if (status.ok() || tasks_.stopping()) continue;
     LogWarning("rebalancing pauses: {}", status);
-    co_await tasks_.Sleep(kRetryDelay);
+    co_await tasks_.Sleep(kRebalanceRetryDelay);
   }
 }
 

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 Gauge degraded_groups("meta_degraded_groups");  // Those that lack a shard.
 Gauge unreadable_groups("meta_unreadable_groups");
 
-constexpr Duration kTick = 200ms;
+constexpr Duration kRepairTick = 200ms;
 
 // Surveys are repeated because files are deleted, and because a writer may yet commit a group on a
 // device that has just gone. However large the cluster, they take a bounded part of the time.
@@ -110,7 +110,7 @@ Task<> Repairer::KeepSurveying() {
   Instant earliest;
   Instant due_at;
   LogLimiter limiter;
-  while (co_await tasks_.Sleep(kTick)) {
+  while (co_await tasks_.Sleep(kRepairTick)) {
     const Instant start = Clock::now();
     const bool changed = !IsCurrent();
     if (start < (changed || surveys_done_ < surveys_wanted_ ? earliest : due_at)) continue;
@@ -170,7 +170,7 @@ Task<> Repairer::KeepWorking() {
   Instant retry_at;
   while (!tasks_.stopping()) {
     if (survey_.due.empty() || (!retry_now_ && Clock::now() < retry_at)) {
-      const Duration pause = survey_.due.empty() ? kCalmPeriod : kTick;
+      const Duration pause = survey_.due.empty() ? kCalmPeriod : kRepairTick;
       co_await wake_.WaitFor(pause);
       continue;
     }

@@ -13,10 +13,10 @@ using namespace std::chrono_literals;
 
 Counter refuted_reports("meta_refuted_damage_reports_total");
 
-constexpr Duration kTick = 100ms;
+constexpr Duration kScrubTick = 100ms;
 constexpr Duration kSchedulePeriod = 1s;
 constexpr Duration kStorePeriod = 5s;
-constexpr Duration kRetryDelay = 500ms;
+constexpr Duration kScrubRetryDelay = 500ms;
 constexpr Duration kPatienceOnDemand = 5s;  // Somebody waits for the round to end.
 
 constexpr uint64_t kBytesPerJob = 32 * kMiB;
@@ -106,7 +106,7 @@ Task<> Scrubber::Run() {
   while (!tasks_.stopping()) {
     if (record_.wanted_round() > record_.finished_round()) {
       co_await RunRound();
-      co_await tasks_.Sleep(kTick);
+      co_await tasks_.Sleep(kScrubTick);
     } else if (IsRoundDue()) {
       const absl::StatusOr<uint64_t> round = co_await StartRound(/*on_demand=*/false);
       if (!round.ok()) LogError("cannot store the progress of scrub: {}", round.status());
@@ -124,7 +124,7 @@ Task<> Scrubber::RunRound() {
   TaskScope walks;
   for (const DeviceId device : devices) walks.Spawn(ScrubDevice(device, round));
   Instant stored_at = Clock::now();
-  while (walks.size() > 0 && co_await tasks_.Sleep(kTick)) {
+  while (walks.size() > 0 && co_await tasks_.Sleep(kScrubTick)) {
     if (Clock::now() - stored_at < kStorePeriod) continue;
     (co_await Store()).IgnoreError();
     stored_at = Clock::now();
@@ -152,7 +152,7 @@ Task<> Scrubber::ScrubDevice(DeviceId device, uint64_t round) {
     } else if (!context_.nodes.HasDevice(device)) {
       record_.mutable_cursors()->erase(Raw(device));
     } else if (Clock::now() - worked_at < (on_demand_ ? kPatienceOnDemand : patience_)) {
-      co_await tasks_.Sleep(kRetryDelay);
+      co_await tasks_.Sleep(kScrubRetryDelay);
     } else {
       LogWarning("scrub skips the rest of device {}: {}", ToString(device), status);
       record_.mutable_cursors()->erase(Raw(device));

@@ -11,7 +11,7 @@ namespace {
 
 Counter checked_bytes("upkeep_checked_bytes_total");
 
-constexpr uint64_t kPieceBytes = 1 * kMiB;
+constexpr uint64_t kCheckPieceBytes = 1 * kMiB;
 constexpr int kLanes = 4;
 
 class Check {
@@ -24,7 +24,7 @@ class Check {
       const int index = range_;
       const wire::ShardRange& range = request_.ranges(index);
       const uint64_t offset = range.offset() + done_;
-      const uint64_t size = std::min(kPieceBytes, range.length() - done_);
+      const uint64_t size = std::min(kCheckPieceBytes, range.length() - done_);
       done_ += size;
       if (done_ == range.length()) NextRange();
       if (size == 0) continue;

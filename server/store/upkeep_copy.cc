@@ -10,7 +10,7 @@
 namespace redfs::store {
 namespace {
 
-constexpr uint64_t kPieceBytes = 1 * kMiB;
+constexpr uint64_t kCopyPieceBytes = 1 * kMiB;
 constexpr size_t kMaxReadsInFlight = 256;
 
 // Reading runs this far ahead of what is durable. It is more than any stripe, so no redo is made.
@@ -21,7 +21,7 @@ constexpr Duration kStallLimit = std::chrono::seconds(10);
 
 class Copier {
  public:
-  Copier(UpkeepTools tools, WriterTag tag, std::vector<Extent> sources,
+  Copier(UpkeepTools tools, WriterTag tag, std::vector<redfs::Extent> sources,
          std::map<GroupId, Group> groups)
       : tools_(tools),
         sources_(std::move(sources)),
@@ -46,9 +46,9 @@ class Copier {
  private:
   Task<absl::Status> CopyAll() {
     uint64_t total = 0;
-    for (const Extent& source : sources_) total += source.length;
+    for (const redfs::Extent& source : sources_) total += source.length;
     while (stream_.length() < total) {
-      const uint64_t size = std::min(kPieceBytes, total - stream_.length());
+      const uint64_t size = std::min(kCopyPieceBytes, total - stream_.length());
       Buffer piece = co_await tools_.pool.Acquire(size, MemoryLevel::kRequest);
       CO_RETURN_IF_ERROR(co_await ReadNext(piece.span()));
       stream_.Append(std::move(piece));
@@ -63,7 +63,7 @@ class Copier {
     while (!memory.empty()) {
       std::vector<Task<absl::Status>> reads;
       while (!memory.empty() && reads.size() < kMaxReadsInFlight) {
-        const Extent& source = sources_[next_];
+        const redfs::Extent& source = sources_[next_];
         const uint64_t size = std::min<uint64_t>(memory.size(), source.length - done_);
         reads.push_back(ReadGroup(tools_.store, tools_.pool, groups_.at(source.group),
                                   source.position + done_, memory.first(size)));
@@ -76,20 +76,20 @@ class Copier {
     co_return absl::OkStatus();
   }
 
-  std::vector<Extent> Targets() const {
-    std::vector<Extent> in_groups;
+  std::vector<redfs::Extent> Targets() const {
+    std::vector<redfs::Extent> in_groups;
     uint64_t position = 0;
-    for (const Extent& source : sources_) {
+    for (const redfs::Extent& source : sources_) {
       stream_.Resolve({source.offset, source.length, {}, position}, in_groups);
       position += source.length;
     }
     ExtentMap merged;
-    for (const Extent& extent : in_groups) merged.Insert(extent);
+    for (const redfs::Extent& extent : in_groups) merged.Insert(extent);
     return merged.All();
   }
 
   const UpkeepTools tools_;
-  const std::vector<Extent> sources_;
+  const std::vector<redfs::Extent> sources_;
   const std::map<GroupId, Group> groups_;
   size_t next_ = 0;    // The source that is being read.
   uint64_t done_ = 0;  // Of that one.
@@ -100,13 +100,13 @@ class Copier {
 
 Task<absl::StatusOr<wire::CopyReply>> CopyExtents(UpkeepTools tools,
                                                   const wire::CopyRequest& request) {
-  CO_ASSIGN_OR_RETURN(std::vector<Extent> sources, FromWire(request.extents()));
+  CO_ASSIGN_OR_RETURN(std::vector<redfs::Extent> sources, FromWire(request.extents()));
   std::map<GroupId, Group> groups;
   for (const wire::Group& message : request.groups()) {
     CO_ASSIGN_OR_RETURN(const Group group, FromWire(message));
     groups.emplace(group.id, group);
   }
-  for (const Extent& source : sources) {
+  for (const redfs::Extent& source : sources) {
     if (!groups.contains(source.group)) {
       co_return absl::InvalidArgumentError("an extent to copy names a group that is not described");
     }

@@ -14,7 +14,7 @@
 namespace redfs::store {
 namespace {
 
-Counter read_bytes("upkeep_rebuild_read_bytes_total");
+Counter rebuild_read_bytes("upkeep_rebuild_read_bytes_total");
 Counter written_bytes("upkeep_rebuild_written_bytes_total");
 
 // The columns are rebuilt a slab at a time: the same range of each, in one buffer of this size.
@@ -230,7 +230,7 @@ class Rebuild {
   }
 
   void CountRead(uint64_t size) {
-    read_bytes.Add(size);
+    rebuild_read_bytes.Add(size);
     reply_.set_read_bytes(reply_.read_bytes() + size);
   }
 

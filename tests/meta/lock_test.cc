@@ -8,7 +8,7 @@ namespace redfs::testing {
 namespace {
 
 constexpr LockWaitId kNoWait{};
-constexpr InodeId kFile{100};
+constexpr InodeId kLockedFile{100};
 
 FileLock Range(LockType type, uint64_t first, uint64_t last, uint64_t owner = 1) {
   return {.type = type, .owner = owner, .pid = 42, .first = first, .last = last};
@@ -54,40 +54,40 @@ TEST_CASE("locks hold across mounts and across a restart") {
   Rig rig;
   MetaClient& a = rig.Mount();
   MetaClient& b = rig.Mount();
-  Must(Await(a.SetLock(kFile, Range(LockType::kExclusive, 10, 19), kNoWait)));
-  Must(Await(b.SetLock(kFile, Flock(LockType::kExclusive), kNoWait)));
+  Must(Await(a.SetLock(kLockedFile, Range(LockType::kExclusive, 10, 19), kNoWait)));
+  Must(Await(b.SetLock(kLockedFile, Flock(LockType::kExclusive), kNoWait)));
   rig.Restart();
-  CHECK(Errno(b.SetLock(kFile, Range(LockType::kShared, 19, 30), kNoWait)) == EAGAIN);
-  CHECK(Errno(b.SetLock(kFile, Range(LockType::kShared, 20, 30), kNoWait)) == 0);
-  CHECK(Errno(a.SetLock(kFile, Flock(LockType::kShared), kNoWait)) == EAGAIN);
-  CHECK(Errno(a.SetLock(kFile, Range(LockType::kShared, 5, 4), kNoWait)) == EINVAL);
+  CHECK(Errno(b.SetLock(kLockedFile, Range(LockType::kShared, 19, 30), kNoWait)) == EAGAIN);
+  CHECK(Errno(b.SetLock(kLockedFile, Range(LockType::kShared, 20, 30), kNoWait)) == 0);
+  CHECK(Errno(a.SetLock(kLockedFile, Flock(LockType::kShared), kNoWait)) == EAGAIN);
+  CHECK(Errno(a.SetLock(kLockedFile, Range(LockType::kShared, 5, 4), kNoWait)) == EINVAL);
 
   FileLock in_the_way = Range(LockType::kExclusive, 10, 19);
-  CHECK(Must(Await(a.TestLock(kFile, Range(LockType::kShared, 0, 15, 2)))) == in_the_way);
+  CHECK(Must(Await(a.TestLock(kLockedFile, Range(LockType::kShared, 0, 15, 2)))) == in_the_way);
   in_the_way.pid = 0;
-  CHECK(Must(Await(b.TestLock(kFile, Range(LockType::kShared, 0, 15)))) == in_the_way);
+  CHECK(Must(Await(b.TestLock(kLockedFile, Range(LockType::kShared, 0, 15)))) == in_the_way);
 
   RoundTrips trips;
-  Must(Await(a.SetLock(kFile, Flock(LockType::kUnlock), kNoWait)));
+  Must(Await(a.SetLock(kLockedFile, Flock(LockType::kUnlock), kNoWait)));
   CHECK(trips.Take() == 0);
   Await(a.Stop());
-  CHECK_FALSE(Must(Await(b.TestLock(kFile, Range(LockType::kExclusive, 0, 99)))).has_value());
+  CHECK_FALSE(Must(Await(b.TestLock(kLockedFile, Range(LockType::kExclusive, 0, 99)))).has_value());
 }
 
 TEST_CASE("a wait for a lock") {
   Rig rig;
   MetaClient& a = rig.Mount();
   MetaClient& b = rig.Mount();
-  Must(Await(a.SetLock(kFile, Range(LockType::kExclusive, 0, 0), kNoWait)));
-  Must(Await(b.SetLock(kFile, Range(LockType::kExclusive, 1, 1), kNoWait)));
-  Pending wait(b.SetLock(kFile, Range(LockType::kExclusive, 0, 0), LockWaitId{5}));
+  Must(Await(a.SetLock(kLockedFile, Range(LockType::kExclusive, 0, 0), kNoWait)));
+  Must(Await(b.SetLock(kLockedFile, Range(LockType::kExclusive, 1, 1), kNoWait)));
+  Pending wait(b.SetLock(kLockedFile, Range(LockType::kExclusive, 0, 0), LockWaitId{5}));
   Settle(b);
 
   SECTION("outlasts a restart, and ends with the unlock") {
     rig.Restart();
     Settle(b);
     CHECK_FALSE(wait.done());
-    Must(Await(a.SetLock(kFile, Range(LockType::kUnlock, 0, 0), kNoWait)));
+    Must(Await(a.SetLock(kLockedFile, Range(LockType::kUnlock, 0, 0), kNoWait)));
     Must(wait.Get());
   }
   SECTION("can be interrupted") {
@@ -100,7 +100,7 @@ TEST_CASE("a wait for a lock") {
     CHECK(ErrnoOf(wait.Get()) == EINTR);
   }
   SECTION("makes a wait in the other direction a deadlock") {
-    CHECK(Errno(a.SetLock(kFile, Range(LockType::kShared, 1, 1), LockWaitId{5})) == EDEADLK);
+    CHECK(Errno(a.SetLock(kLockedFile, Range(LockType::kShared, 1, 1), LockWaitId{5})) == EDEADLK);
   }
 }
 
@@ -108,13 +108,13 @@ TEST_CASE("two holders of a shared flock can both convert it") {
   Rig rig;
   MetaClient& a = rig.Mount();
   MetaClient& b = rig.Mount();
-  Must(Await(a.SetLock(kFile, Flock(LockType::kShared), kNoWait)));
-  Must(Await(b.SetLock(kFile, Flock(LockType::kShared), kNoWait)));
-  Pending first(a.SetLock(kFile, Flock(LockType::kExclusive), LockWaitId{1}));
-  Pending second(b.SetLock(kFile, Flock(LockType::kExclusive), LockWaitId{1}));
+  Must(Await(a.SetLock(kLockedFile, Flock(LockType::kShared), kNoWait)));
+  Must(Await(b.SetLock(kLockedFile, Flock(LockType::kShared), kNoWait)));
+  Pending first(a.SetLock(kLockedFile, Flock(LockType::kExclusive), LockWaitId{1}));
+  Pending second(b.SetLock(kLockedFile, Flock(LockType::kExclusive), LockWaitId{1}));
   AwaitCondition([&] { return first.done() || second.done(); });
   CHECK(first.done() != second.done());
-  Must(Await((first.done() ? a : b).SetLock(kFile, Flock(LockType::kUnlock), kNoWait)));
+  Must(Await((first.done() ? a : b).SetLock(kLockedFile, Flock(LockType::kUnlock), kNoWait)));
   Must(first.Get());
   Must(second.Get());
 }
@@ -138,17 +138,17 @@ TEST_CASE("a conflict first has the holder work through its releases") {
   Rig rig;
   kernel.mount = &rig.Mount();
   kernel.mount->SetKernelCache(&kernel);
-  Must(Await(kernel.mount->SetLock(kFile, Flock(LockType::kExclusive), kNoWait)));
-  CHECK(Errno(rig.Mount().SetLock(kFile, Flock(LockType::kExclusive), kNoWait)) == 0);
+  Must(Await(kernel.mount->SetLock(kLockedFile, Flock(LockType::kExclusive), kNoWait)));
+  CHECK(Errno(rig.Mount().SetLock(kLockedFile, Flock(LockType::kExclusive), kNoWait)) == 0);
 }
 
 TEST_CASE("a silent holder's lock passes on when its lease runs out") {
   Rig rig(kShortLease);
   const Instant expires_after = Clock::now() + kShortLease;
   wire::AttachRequest claims;
-  *claims.add_locks() = ToWire(kFile, Flock(LockType::kExclusive));
+  *claims.add_locks() = ToWire(kLockedFile, Flock(LockType::kExclusive));
   rig.Connect().Attach(MountId{7}, 1, claims);
-  Must(Await(rig.Mount().SetLock(kFile, Flock(LockType::kExclusive), LockWaitId{1})));
+  Must(Await(rig.Mount().SetLock(kLockedFile, Flock(LockType::kExclusive), LockWaitId{1})));
   CHECK(Clock::now() >= expires_after);
   CHECK(rig.Connect().Attach(MountId{7}, 2, claims).fenced());
 }

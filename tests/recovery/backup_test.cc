@@ -38,8 +38,8 @@ struct Memory final : meta::BackupSink, meta::BackupSource {
 };
 
 // A cluster whose metadata has `files` extended attributes of 64,000 bytes.
-struct Scene {
-  explicit Scene(int files, size_t nodes) : cluster(nodes) {
+struct BackupScene {
+  explicit BackupScene(int files, size_t nodes) : cluster(nodes) {
     MetaClient& names = cluster.fs().names();
     for (int i = 0; i < files; ++i) {
       const auto made = Must(Await(names.Create(kRootInode, std::to_string(i), {.mode = S_IFREG})));
@@ -47,9 +47,9 @@ struct Scene {
     }
     link = Must(Await(MetaLink::Connect(*transport, {options.listen})));
   }
-  Scene(const Scene&) = delete;
-  Scene& operator=(const Scene&) = delete;
-  ~Scene() { Await(transport->Stop()); }
+  BackupScene(const BackupScene&) = delete;
+  BackupScene& operator=(const BackupScene&) = delete;
+  ~BackupScene() { Await(transport->Stop()); }
 
   std::string BackUp() {
     Memory sink;
@@ -73,7 +73,7 @@ struct Scene {
 Task<absl::StatusOr<ClusterMap>> Give(ClusterMap map) { co_return map; }
 
 TEST_CASE("any damage to a backup is noticed") {
-  Scene s(/*files=*/12, /*nodes=*/0);
+  BackupScene s(/*files=*/12, /*nodes=*/0);
   const std::string good = s.BackUp();
   Must(s.Verify(good));
   REQUIRE(good.starts_with(std::string("RedFSbak\0\0\0\1", 12)));
@@ -97,7 +97,7 @@ TEST_CASE("any damage to a backup is noticed") {
 }
 
 TEST_CASE("a backup of several parts can be read without any two nodes") {
-  Scene s(/*files=*/140, /*nodes=*/6);
+  BackupScene s(/*files=*/140, /*nodes=*/6);
   const wire::BackupRecord record = Must(Await(s.link->BackUp()));
   REQUIRE(record.parts() == 3);
   const ClusterMap whole = Must(Await(s.link->Map()));
@@ -118,7 +118,7 @@ TEST_CASE("a backup of several parts can be read without any two nodes") {
 }
 
 TEST_CASE("a restore leaves files alone, and one that is interrupted can only be run again") {
-  Scene s(/*files=*/12, /*nodes=*/0);
+  BackupScene s(/*files=*/12, /*nodes=*/0);
   const std::string backup = s.BackUp();
   s.cluster.Unmount();
   s.cluster.StopMeta();

@@ -11,13 +11,13 @@
 namespace redfs::testing {
 namespace {
 
-constexpr int kEntries = 5;
+constexpr int kIorEntries = 5;
 
 struct Caller3fs {
   Caller3fs() {
     REQUIRE(hf3fs_iovcreate(&iov, MountPoint(), kMiB, kPageBytes, 0) == 0);
-    REQUIRE(hf3fs_iorcreate3(&reads, MountPoint(), kEntries, true, 0, 1, 1, -1) == 0);
-    REQUIRE(hf3fs_iorcreate(&writes, MountPoint(), kEntries, false, -2, -1) == 0);
+    REQUIRE(hf3fs_iorcreate3(&reads, MountPoint(), kIorEntries, true, 0, 1, 1, -1) == 0);
+    REQUIRE(hf3fs_iorcreate(&writes, MountPoint(), kIorEntries, false, -2, -1) == 0);
     REQUIRE((handle = hf3fs_reg_fd(fd, 0)) < 0);
   }
   ~Caller3fs() {
@@ -66,23 +66,23 @@ TEST_CASE("the structs have 3FS's layout") {
 }
 
 TEST_CASE_METHOD(Caller3fs, "a full ring completes in prepared order, and its slots come back") {
-  CHECK(hf3fs_io_entries(&reads) == kEntries);
+  CHECK(hf3fs_io_entries(&reads) == kIorEntries);
   for (int round = 0; round < 3; ++round) {
     std::set<int> indices;
-    for (size_t i = 0; i < kEntries; ++i) {
+    for (size_t i = 0; i < kIorEntries; ++i) {
       uint8_t* place = iov.base + i * 9999;
       indices.insert(hf3fs_prep_io(&reads, &iov, true, place, fd, i * 9999, 9999, place));
     }
     CHECK(indices == std::set{0, 1, 2, 3, 4});
     CHECK(hf3fs_prep_io(&reads, &iov, true, iov.base, fd, 0, 1, nullptr) == -EAGAIN);
     REQUIRE(hf3fs_submit_ios(&reads) == 0);
-    REQUIRE(hf3fs_wait_for_ios(&reads, results.data(), 1024, kEntries, nullptr) == kEntries);
-    for (size_t i = 0; i < kEntries; ++i) {
+    REQUIRE(hf3fs_wait_for_ios(&reads, results.data(), 1024, kIorEntries, nullptr) == kIorEntries);
+    for (size_t i = 0; i < kIorEntries; ++i) {
       CHECK(results[i].userdata == iov.base + i * 9999);
       CHECK(results[i].result == 9999);
     }
   }
-  CHECK(file.contents.starts_with(Bytes(0, kEntries * 9999)));
+  CHECK(file.contents.starts_with(Bytes(0, kIorEntries * 9999)));
 }
 
 TEST_CASE_METHOD(Caller3fs, "a deadline in the past polls") {

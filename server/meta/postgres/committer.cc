@@ -12,7 +12,7 @@ Counter retries("meta_database_commit_retries_total");
 constexpr uint64_t kBatchBytes = 1 * kMiB;
 constexpr uint64_t kRowOverheadBytes = 64;
 constexpr int kRenewalsPerLease = 10;
-constexpr Duration kRetryPause = std::chrono::milliseconds(50);
+constexpr Duration kCommitRetryPause = std::chrono::milliseconds(50);
 
 }  // namespace
 
@@ -90,7 +90,7 @@ Task<bool> Committer::Commit(const Writes& writes) {
       last = receipt.status();
       retries.Add();
       listener_.OnDisconnected();
-      co_await Sleep(kRetryPause);
+      co_await Sleep(kCommitRetryPause);
     } else if (!receipt->applied) {
       tenure_.End(target_.name() + " has passed to another server, or has lost commits");
     } else if (!receipt->fsync) {
