@@ -159,7 +159,9 @@ struct ConfirmCommand {
     if (!shards_lacking) return absl::OkStatus();
     // Repair looks at no device that is sound, so nothing else would tell it of these.
     auto scrub = session->link().Ask<wire::ScrubReply>(wire::META_SCRUB, wire::Empty());
-    RETURN_IF_ERROR(session->Await(std::move(scrub)).status());
+    RETURN_IF_ERROR(
+        Annotate(session->Await(std::move(scrub)).status(),
+                 "run `redfs scrub` to find missing shards, since none could be started"));
     fmt::print("A scrub has begun, to find the shards that are missing.\n");
     return absl::OkStatus();
   }
@@ -169,9 +171,8 @@ struct ConfirmCommand {
     ASSIGN_OR_RETURN(const ClusterMap before, session.Await(session.link().Map()));
     ASSIGN_OR_RETURN(FsckSummary summary, Check(session, false, [](const Problem&) {}));
     ASSIGN_OR_RETURN(const ClusterMap after, session.Await(session.link().Map()));
-    if (std::ranges::equal(before.devices, after.devices, {}, &DeviceInfo::id, &DeviceInfo::id)) {
-      return summary;
-    }
+    const auto state = [](const DeviceInfo& one) { return std::tie(one.id, one.up, one.failure); };
+    if (std::ranges::equal(before.devices, after.devices, {}, state, state)) return summary;
     return absl::AbortedError("a device came or went during the check; run this again");
   }
 
