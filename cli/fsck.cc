@@ -2,6 +2,7 @@
 
 #include "recovery/fsck.h"
 
+#include <set>
 #include <sstream>
 
 #include "absl/strings/escaping.h"
@@ -166,14 +167,21 @@ struct ConfirmCommand {
     return absl::OkStatus();
   }
 
-  // A node that restored metadata does not know is no problem to fsck until it reports.
+  // A device that comes up meanwhile may hold moved shards that the check has not seen.
   static absl::StatusOr<FsckSummary> CheckAllDevices(AdminSession& session) {
     ASSIGN_OR_RETURN(const ClusterMap before, session.Await(session.link().Map()));
     ASSIGN_OR_RETURN(FsckSummary summary, Check(session, false, [](const Problem&) {}));
     ASSIGN_OR_RETURN(const ClusterMap after, session.Await(session.link().Map()));
-    const auto state = [](const DeviceInfo& one) { return std::tie(one.id, one.up, one.failure); };
-    if (std::ranges::equal(before.devices, after.devices, {}, state, state)) return summary;
-    return absl::AbortedError("a device came or went during the check; run this again");
+    if (std::ranges::includes(SoundDevices(before), SoundDevices(after))) return summary;
+    return absl::AbortedError("a device came up during the check; run this again");
+  }
+
+  static std::set<DeviceId> SoundDevices(const ClusterMap& map) {
+    std::set<DeviceId> sound;
+    for (const DeviceInfo& device : map.devices) {
+      if (device.up && device.failure.empty()) sound.insert(device.id);
+    }
+    return sound;
   }
 
   static absl::Status RefuseLoss(const FsckSummary& summary) {
