@@ -7,12 +7,12 @@
 namespace redfs::testing {
 namespace {
 
-constexpr ClusterId kCluster{42};
+constexpr ClusterId kOwnCluster{42};
 
 }  // namespace
 
 Cluster::Cluster(size_t nodes, uint64_t node_bytes) : node_bytes_(node_bytes), nodes_(nodes) {
-  meta_options_ = {.cluster = kCluster,
+  meta_options_ = {.cluster = kOwnCluster,
                    .state_directory = directory_.path() + "/meta",
                    .listen = {"127.0.0.1", 0},
                    .transport = transport_};
@@ -58,7 +58,7 @@ void Cluster::StopNode(size_t node) {
 void Cluster::StartNode(size_t node, const std::string& failure_domain) {
   const std::string name = fmt::format("node{}", node);
   nodes_[node] = Must(
-      Await(StoreServer::Start({.cluster = kCluster,
+      Await(StoreServer::Start({.cluster = kOwnCluster,
                                 .name = name,
                                 .failure_domain = failure_domain.empty() ? name : failure_domain,
                                 .state_directory = directory_.path() + "/" + name,
