@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr Duration kNodeStartLimit = 5min;  // A node may have a long log to replay.
-constexpr Duration kRollCallPeriod = 20ms;
+constexpr Duration kNodeStartPoll = 20ms;
 
 struct RestoreCommand {
   std::string target;
@@ -56,7 +56,7 @@ absl::StatusOr<size_t> StartNodes(const LocalCluster& cluster) {
   for (const auto& [directory, child] : starting) {
     while (!directory.AnnouncedAddress().ok() && waitpid(child, nullptr, WNOHANG) == 0 &&
            Clock::now() < deadline) {
-      std::this_thread::sleep_for(kRollCallPeriod);
+      std::this_thread::sleep_for(kNodeStartPoll);
     }
     serving += directory.AnnouncedAddress().ok();
   }
